@@ -1,0 +1,1 @@
+"""The plumbing behind the scripts. Nothing here needs reading in order to learn the method."""

@@ -1,0 +1,72 @@
+"""Terminal output. Everything printed passes through `visible`, so text stays text."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+Item = TypeVar("Item")
+
+console = Console(markup=False, highlight=False, emoji=False)
+
+# Characters that steer a terminal or reorder a line, and those that cannot be encoded.
+_STEERING = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def visible(text: str) -> str:
+    """Spell out control characters, such as the escape that starts a colour code."""
+    return _STEERING.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def excerpt(text: str, limit: int = 240) -> str:
+    """The start of `text`, on one line."""
+    line = text[:limit].replace("\n", "\\n")
+    return line + "..." if len(text) > limit else line
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def say(text: str = "", style: str | None = None, end: str = "\n") -> None:
+    console.print(visible(text), style=style, end=end, soft_wrap=True)
+
+
+def heading(text: str) -> None:
+    say(f"\n{text}", "bold")
+
+
+def warn(text: str) -> None:
+    say(f"Note: {text}", "yellow")
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[str]], lines: bool = False) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, leading=int(lines))
+    for title in header:
+        table.add_column(Text(visible(title)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(visible(cell)) for cell in row))
+    console.print(table)
+
+
+def progress_bar() -> progress.Progress:
+    """A bar with the time left. It shows only on a terminal, and clears when done."""
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        refresh_per_second=2,
+        disable=not console.is_terminal,
+    )
+
+
+def with_progress(items: Sequence[Item], description: str) -> Iterator[Item]:
+    with progress_bar() as bar:
+        yield from bar.track(items, description=description)

@@ -1,0 +1,76 @@
+"""The one shape that every layout of data is read into."""
+
+import hashlib
+import unicodedata
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Literal, NamedTuple
+
+IGNORE = -100  # the label of a position where nothing is learned
+
+# Not in the shipped data, so replies to them show what a model does with new questions.
+DEMO_PROMPTS = (
+    "Explain what a pure function is.",
+    "What is formal verification?",
+    "Describe property-based testing.",
+)
+
+
+class Turn(NamedTuple):
+    role: str  # "system", "user" or "assistant"
+    text: str
+    muted: bool = False  # an assistant turn that is context only
+
+
+Prompt = tuple[Turn, ...] | str  # turns go through the template; a string is used as it stands
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    prompt: Prompt
+    reply: str  # of a pair, the chosen side
+    rejected: str | None = None
+    kind: Literal["reply", "text", "tokens"] = "reply"
+    ends: bool = True  # false for a passage that the next one continues
+    # Ready-made tokens: (input_ids, labels) of an exported row, or the two sides of a saved pair.
+    ids: tuple[list[int], list[int]] | None = None
+    line: int = 0
+
+    @property
+    def first_learned(self) -> int:
+        """Where the reply starts in a row of tokens."""
+        labels = self.ids[1] if self.ids else []
+        return next(i for i in range(1, len(labels)) if labels[i] != IGNORE)
+
+    @property
+    def key(self) -> str:
+        """A hash of the opening prompt. It decides the split, and names the row in run.json."""
+        if self.kind == "tokens" and self.ids:
+            text = str(self.ids[0][: self.first_learned] if self.first_learned > 1 else self.ids[0])
+        elif self.kind == "text":
+            text = self.reply
+        elif isinstance(self.prompt, str):
+            text = self.prompt or self.reply
+        else:
+            asked = next((turn for turn in self.prompt if turn.role == "user"), None)
+            before = takewhile(lambda turn: turn.role != "user", self.prompt)
+            text = "\n\n".join(turn.text for turn in (*before, asked) if turn) or self.reply
+        return hashlib.sha256(tidy(text).encode()).hexdigest()[:16]
+
+
+def tidy(question: str) -> str:
+    """A question as it is typed: no space around it, and each accent joined to its letter."""
+    return unicodedata.normalize("NFC", question).strip()
+
+
+def ask(question: str) -> tuple[Turn, ...]:
+    return (Turn("user", tidy(question)),)
+
+
+def prompt_text(prompt: Prompt) -> str:
+    """A prompt for people to read, without any template."""
+    if isinstance(prompt, str):
+        return prompt
+    if [turn.role for turn in prompt] == ["user"]:
+        return prompt[0].text
+    return "\n".join(f"{turn.role}: {turn.text}" for turn in prompt)

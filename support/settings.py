@@ -1,0 +1,126 @@
+"""The settings that several scripts share, and the values that make sense for each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from math import inf
+from pathlib import Path
+from typing import Literal
+
+from support.errors import UserError
+
+GPT2 = "openai-community/gpt2"
+SFT_DIR = Path("checkpoints/sft")
+DPO_DIR = Path("checkpoints/dpo")
+
+TemplateName = Literal["instruction", "chatml", "model", "none"]
+Precision = Literal["auto", "fp32", "bf16"]
+Schedule = Literal["cosine", "linear"]
+
+# (test, what to ask for, the settings that it applies to). NaN fails every test.
+_RULES: list[tuple[Callable[[float], bool], str, str]] = [
+    (
+        lambda value: value >= 1,
+        "1 or more",
+        "batch_size grad_accum max_steps log_every eval_every num_pairs max_new_tokens "
+        "max_rows row",
+    ),
+    (lambda value: value >= 2, "2 or more", "max_length num_samples"),
+    (lambda value: 0 < value < inf, "above 0", "learning_rate epochs beta grad_clip"),
+    (
+        lambda value: 0 <= value < inf,
+        "0 or more",
+        "warmup_steps weight_decay lora_rank temperature top_k sft_weight",
+    ),
+    (lambda value: 0 <= value < 1, "at least 0 and below 1", "val_fraction"),
+    (lambda value: 0 <= value < 0.5, "at least 0 and below 0.5", "label_smoothing"),
+    (lambda value: 0 < value <= 1, "above 0 and at most 1", "top_p"),
+    (lambda value: 0 <= value < 2**32, "from 0 to 4294967295", "seed"),
+]
+
+
+@dataclass(kw_only=True)
+class Checked:
+    """Refuses a senseless value as soon as the settings are made, before anything loads."""
+
+    def __post_init__(self) -> None:
+        for is_sensible, wanted, names in _RULES:
+            for name in names.split():
+                value = getattr(self, name, None)
+                if value is not None and not is_sensible(value):
+                    raise UserError(f"--{name.replace('_', '-')} is {value}. Make it {wanted}.")
+
+
+@dataclass(kw_only=True)
+class FileSettings(Checked):
+    data: Path | None = None
+    """The data file. By default the one that the model was trained on, else the shipped one."""
+    prompt_column: str | None = None
+    """The key or column that holds the prompt, if its name is not recognised."""
+    response_column: str | None = None
+    """The key or column that holds the reply."""
+    chosen_column: str | None = None
+    """The key or column that holds the better reply of a pair."""
+    rejected_column: str | None = None
+    """The key or column that holds the worse reply of a pair."""
+    skip_bad_rows: bool = False
+    """Count faulty rows and go on without them."""
+    max_length: int | None = None
+    """Most tokens in an example. By default as the model was trained, else 256."""
+    template: TemplateName | None = None
+    """How turns become text. By default the model's, else chatml for several turns, else
+    instruction."""
+
+
+@dataclass(kw_only=True)
+class DataSettings(FileSettings):
+    val_fraction: float | None = None
+    """Share of prompts to hold out; 0 trains on all. By default as the model was, else 0.1."""
+    val_data: Path | None = None
+    """Hold out this file instead of a share of --data."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.val_data and self.val_fraction:
+            raise UserError("--val-data and --val-fraction both say what to hold out. Pass one.")
+
+
+@dataclass(kw_only=True)
+class MachineSettings(Checked):
+    device: str = "auto"
+    """cpu, cuda, cuda:N or mps. auto takes CUDA, then Apple's MPS, then the CPU."""
+    precision: Precision = "auto"
+    """Type for matrix products. auto takes bf16 only where the hardware has it."""
+    seed: int = 0
+    """Fixes the order of the data and every random draw."""
+
+
+@dataclass(kw_only=True)
+class TrainSettings(DataSettings, MachineSettings):
+    epochs: float = 1.0
+    """Passes over the training data."""
+    max_steps: int | None = None
+    """Take exactly this many optimizer steps, in place of --epochs."""
+    batch_size: int = 8
+    """Examples (for DPO, pairs) in one forward pass."""
+    grad_accum: int = 1
+    """Batches whose gradients add up to one optimizer step."""
+    warmup_steps: int = 10
+    """Steps over which the learning rate climbs to its peak."""
+    schedule: Schedule = "cosine"
+    """How the learning rate then falls towards zero."""
+    weight_decay: float = 0.01
+    """AdamW's pull of the weight matrices towards zero."""
+    grad_clip: float = 1.0
+    """A gradient longer than this is scaled down to it."""
+    lora_rank: int = 0
+    """Train LoRA adapters of this rank and freeze the rest; 0 trains every weight."""
+    log_every: int = 10
+    """Steps between lines of metrics."""
+    eval_every: int | None = None
+    """Steps between checks on held-out data. By default three checks, evenly spaced."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.lora_rank and not find_spec("peft"):
+            raise UserError("--lora-rank needs the peft package. Run: pip install peft")
