@@ -19,8 +19,11 @@ def run_script(
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # not every console can show every character
+    # tyro would put a failed check in a box of its own, so the checks run after it has parsed.
+    unchecked = type(settings.__name__, (settings,), {"__post_init__": lambda self: None})
     try:
-        main(tyro.cli(settings, description=description, config=(tyro.conf.FlagCreatePairsOff,)))
+        flags = tyro.cli(unchecked, description=description, config=(tyro.conf.FlagCreatePairsOff,))
+        main(settings(**vars(flags)))
     except UserError as error:
         sys.exit(visible(f"Error: {error}"))
     except OSError as error:

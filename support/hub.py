@@ -11,7 +11,7 @@ from support.errors import UserError
 from support.settings import DPO_DIR, SFT_DIR
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
 
 
 def is_local(model: str | Path) -> bool:

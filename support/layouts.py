@@ -121,6 +121,8 @@ class RowReader:
             text = value if isinstance(value, str) and not value.strip() else as_text(value, name)
             before = [turn.text for turn in self._preamble()]
             return "\n\n".join([*before, text, *self._extras(CONTEXT)])
+        if is_blank(value) and name == "instruction" and not is_blank(self.row.get("input")):
+            return self._prompt("input")  # some Alpaca files put the whole question there
         text = as_text(value, name)
         if is_transcript(text) and text.rstrip().endswith("Assistant:"):
             return self._preamble(with_context=True) + transcript_turns(text)[:-1]
@@ -135,7 +137,7 @@ class RowReader:
         value = self._take(reply)
         if isinstance(value, list) and value and isinstance(value[0], dict):
             context = ask(prompt) if isinstance(prompt, str) else prompt
-            muted = tuple(turn._replace(muted=True) for turn in context)
+            muted = tuple(turn._replace(muted=turn.role == "assistant") for turn in context)
             return self._conversation(muted + self._turns(reply))
         return Record(prompt, as_reply(value, reply))
 

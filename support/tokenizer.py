@@ -63,7 +63,8 @@ class Tokenizer:
                 for part in self.split_at_controls(text, allowed)
                 for token in ([self.controls[part]] if part in allowed else self.encode(part))
             ]
-        if self.encoding:
+        # A million spaces in a row overflow the stack of tiktoken's pattern matcher.
+        if self.encoding and (len(text) < 500_000 or not self.hf):
             return self.encoding.encode_ordinary(text)
         return self.hf.encode(text, add_special_tokens=False, split_special_tokens=True)
 

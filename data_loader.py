@@ -1,0 +1,228 @@
+"""Step 1: turn rows of text into the batches that a model trains on.
+
+Reads a data file and shows what would be learned from it. Writes nothing, unless you --export.
+
+The one idea: the model reads the prompt and the reply, but is graded on the reply alone. Each
+position's label is the token that comes next, or -100 where the guess does not count:
+
+    input_ids   Say    hi     :      Hello  !
+    labels      -100   -100   Hello  !      <|endoftext|>
+
+The shift by one happens here, once. No loss shifts again.
+"""
+
+import math
+import random
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import torch
+from tiktoken import Encoding
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, Dataset
+
+from support import data_report
+from support.cli import run_script
+from support.console import count, heading, say
+from support.errors import UserError
+from support.preparing import MAX_LENGTH, prepare_data
+from support.reading import read_data_file
+from support.records import IGNORE, Record
+from support.settings import GPT2, DataSettings, FileSettings, TemplateName, TrainSettings
+from support.templates import Template, default_template
+from support.tokenizer import Tokenizer, as_tokenizer
+
+Batch = dict[str, Tensor]
+Item = TypeVar("Item")
+
+
+class Example(NamedTuple):
+    """One sequence, not yet shifted: labels[i] is input_ids[i] where that token is learned."""
+
+    input_ids: Sequence[int]
+    labels: Sequence[int]
+
+    def shifted(self) -> tuple[Tensor, Tensor]:
+        return torch.tensor(self.input_ids[:-1]), torch.tensor(self.labels[1:])
+
+    @property
+    def learned_tokens(self) -> int:
+        return len(self.labels) - self.labels.count(IGNORE)
+
+
+def make_example(input_ids: list[int], labels: list[int]) -> Example:
+    # No position predicts the first token. Arrays take a sixth of the memory of lists.
+    return Example(array("i", input_ids), array("i", [IGNORE, *labels[1:]]))
+
+
+def tokenize(record: Record, template: Template) -> tuple[list[int], list[int]]:
+    """A record's ids and labels. The mask comes from which part a token was encoded in."""
+    if record.kind == "tokens" and record.ids:
+        return template.check_ids(record), record.ids[1]
+    if record.kind == "text" and not record.prompt:
+        ids = template.tokenizer.start_ids + template.encode_reply(record.reply, after="")
+        ids = ids if record.ends else ids[:-1]
+        return ids, ids
+
+    # Encoded apart, so that no token straddles the boundary: generation sees the same prompt ids.
+    prompt, earlier_replies = template.encode_context(record.prompt)
+    reply = template.encode_reply(record.reply, after=record.prompt)  # with its end token
+    reply = reply if record.ends else reply[:-1]
+    closing = [] if isinstance(record.prompt, str) else template.closing_ids
+    labels = [i if learned else IGNORE for i, learned in zip(prompt, earlier_replies, strict=True)]
+    return prompt + reply + closing, labels + reply + [IGNORE] * len(closing)
+
+
+def prompt_overflow(prompt_length: int, reply_length: int, max_length: int) -> int:
+    """Tokens to drop from a prompt's start: none, unless it leaves the reply no room at all."""
+    if prompt_length < max_length:
+        return 0
+    return prompt_length - max_length + min(reply_length, max_length // 2)
+
+
+def fit(
+    record: Record, ids: list[int], labels: list[int], max_length: int, cuts: Counter[str]
+) -> list[Example]:
+    """Examples of at most `max_length` tokens. Whatever had to be cut is counted in `cuts`."""
+    if record.kind == "text":  # windows overlap by one, so every next token is a label once
+        cuts["windows"] += len(ids) > max_length
+        starts = range(0, len(ids) - 1, max_length - 1)
+        return [make_example(ids[i : i + max_length], labels[i : i + max_length]) for i in starts]
+
+    learned = [i for i, label in enumerate(labels) if i and label != IGNORE]
+    start = prompt_overflow(learned[0], learned[-1] + 1 - learned[0], max_length)
+    end = start + max_length
+    cuts["prompt"] += start > 0
+    cuts["reply"] += learned[-1] >= end  # it loses its end token too, as it has not ended
+    return [make_example(ids[start:end], labels[start:end])]
+
+
+def build_examples(
+    records: Sequence[Record], template: Template, max_length: int, noun: str = "row"
+) -> list[Example]:
+    cuts: Counter[str] = Counter()
+    examples = [e for r in records for e in fit(r, *tokenize(r, template), max_length, cuts)]
+    data_report.report_cuts(cuts, max_length, noun)
+    return examples
+
+
+def collate_fn(batch: Sequence[tuple[Tensor, Tensor]], pad_token_id: int = 50256) -> Batch:
+    """Pad shifted (input_ids, labels) items on the right. Each result is [batch, time]."""
+    input_ids, labels = ([torch.as_tensor(item[side]) for item in batch] for side in (0, 1))
+    # GPT-2 pads with its end token, so mask by position, not by id.
+    real = [torch.ones_like(ids) for ids in input_ids]
+    return {
+        "input_ids": pad_sequence(input_ids, batch_first=True, padding_value=pad_token_id),
+        "labels": pad_sequence(labels, batch_first=True, padding_value=IGNORE),
+        "attention_mask": pad_sequence(real, batch_first=True),
+    }
+
+
+def make_batch(examples: Sequence[Example], device: torch.device | str = "cpu") -> Batch:
+    # Padding is masked, so any id that every vocabulary has will do.
+    batch = collate_fn([example.shifted() for example in examples], pad_token_id=0)
+    return {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+def in_groups(items: Sequence[Item], size: int) -> list[list[Item]]:
+    return [list(items[start : start + size]) for start in range(0, len(items), size)]
+
+
+def plan_steps(items: Sequence[Item], settings: TrainSettings) -> list[list[list[Item]]]:
+    """The whole run in advance: its optimizer steps, each a list of batches of items."""
+    per_step = settings.batch_size * settings.grad_accum
+    total = settings.max_steps or math.ceil(settings.epochs * math.ceil(len(items) / per_step))
+    shuffler = random.Random(settings.seed)
+    steps: list[list[Item]] = []
+    while len(steps) < total:
+        steps += in_groups(shuffler.sample(items, len(items)), per_step)  # one epoch
+    return [in_groups(step, settings.batch_size) for step in steps[:total]]
+
+
+class JSONLDataset(Dataset[tuple[Tensor, Tensor]]):
+    """Every row of a data file as shifted (input_ids, labels), for use in your own code."""
+
+    def __init__(
+        self,
+        jsonl_path: str | Path,
+        tokenizer: Tokenizer | Encoding,
+        max_length: int = MAX_LENGTH,
+        *,
+        template: TemplateName | None = None,
+    ) -> None:
+        settings = FileSettings(max_length=max_length, template=template)
+        records, tokenizer = read_data_file(jsonl_path, settings).records, as_tokenizer(tokenizer)
+        name = template or default_template(tokenizer)
+        self.examples = build_examples(records, Template(name, tokenizer), max_length)
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        return self.examples[index].shifted()
+
+
+def create_dataloader(
+    jsonl_path: str | Path,
+    tokenizer: Tokenizer | Encoding,
+    batch_size: int = 4,
+    max_length: int = MAX_LENGTH,
+    shuffle: bool = True,
+) -> DataLoader[tuple[Tensor, Tensor]]:
+    collate = partial(collate_fn, pad_token_id=tokenizer.eot_token)
+    dataset = JSONLDataset(jsonl_path, tokenizer, max_length)
+    return DataLoader(dataset, batch_size=batch_size, shuffle=shuffle, collate_fn=collate)
+
+
+@dataclass(kw_only=True)
+class LoaderSettings(DataSettings):
+    model: str = GPT2
+    """The model whose tokenizer and template to use: a Hugging Face name or a folder."""
+    row: int = 1
+    """The row to show, counted from 1."""
+    export: Path | None = None
+    """Write every example to this file, as unshifted input_ids and labels."""
+
+
+def main(settings: LoaderSettings) -> None:
+    data = prepare_data(settings, settings.model)
+    records, tokenizer = data.file.records, data.template.tokenizer
+    if settings.row > len(records):
+        raise UserError(f"--row is {settings.row}, but there are {len(records)}. Lower it.")
+
+    cuts: Counter[str] = Counter()
+    lengths, rows = [], []
+    for record in records:
+        ids, labels = tokenize(record, data.template)
+        lengths.append(len(ids))
+        rows.append(fit(record, ids, labels, data.max_length, cuts))
+    examples = [example for row in rows for example in row]
+
+    heading(f"Row {settings.row} as tokens. Those in [brackets] are learned.")
+    for example in rows[settings.row - 1]:
+        data_report.show_mask(example.input_ids, example.labels, tokenizer)
+
+    heading("A batch, shifted and padded")
+    for name, tensor in make_batch(examples[: TrainSettings.batch_size]).items():
+        say(f"{name:<15}{list(tensor.shape)}")
+
+    heading(f"The whole file: {count(len(examples), 'example')}")
+    data_report.show_lengths(lengths, sum(example.learned_tokens for example in examples))
+    say(
+        f"Cut at --max-length {data.max_length}: prompts {cuts['prompt']}, replies {cuts['reply']}."
+    )
+    data_report.report_cuts(cuts, data.max_length)
+    data_report.show_oddities(records, tokenizer)
+    if settings.export:
+        data_report.export(examples, settings.export, data.file.path)
+    say("\nNext: python sft_train.py" + (", with the same data flags" if settings.data else ""))
+
+
+if __name__ == "__main__":
+    run_script(main, LoaderSettings, __doc__)

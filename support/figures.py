@@ -1,0 +1,85 @@
+"""The figures that evaluation reports, and how sure each one is.
+
+A figure is a ratio of two sums over rows, such as loss over tokens. Its interval comes from the
+bootstrap: draw as many rows with replacement, recompute, repeat, and keep the middle 95%.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+RESAMPLES = 2000
+MIN_ROWS = 10  # on fewer, the bootstrap is far too sure of itself
+
+Tally = list[tuple[float, float]]  # for each row, what it adds above and below the line
+
+
+class Figure(NamedTuple):
+    title: str
+    style: str  # a format specification
+    better: int = 0  # +1 if more is better, -1 if less is, 0 if neither
+    exponential: bool = False
+    per_token: bool = False  # so not comparable between tokenizers
+
+    @property
+    def in_a_sentence(self) -> str:
+        return self.title if self.title[:2].isupper() else self.title[0].lower() + self.title[1:]
+
+
+FIGURES = {
+    "perplexity": Figure("Reply perplexity", ",.1f", -1, exponential=True, per_token=True),
+    "stops": Figure("Share that stops", ".0%", +1),
+    "length": Figure("Reply length in tokens", ".1f", per_token=True),
+    "rouge_l_greedy": Figure("Greedy ROUGE-L", ".3f", +1),
+    "rouge_l_sampled": Figure("Sampled ROUGE-L", ".3f", +1),
+    "repetition": Figure("Repetition", ".1%", -1),
+    "habit": Figure("Share with the habit", ".0%"),
+    "general_perplexity": Figure("General-text perplexity", ",.1f", -1, True, per_token=True),
+    "chosen_perplexity": Figure("Chosen-reply perplexity", ",.2f", -1, True, per_token=True),
+    "preference_accuracy": Figure("Preference accuracy", ".0%", +1),
+    "kl": Figure("KL from the reference", ".2f"),
+}
+
+
+class Estimate(TypedDict):
+    value: float
+    low: float
+    high: float
+
+
+def mean_of(values: Iterable[float]) -> Tally:
+    return [(float(value), 1.0) for value in values]
+
+
+def wins(first: float, second: float) -> float:
+    return 0.5 if first == second else float(first > second)
+
+
+def counted_rows(tally: Tally) -> int:
+    return sum(below > 0 for _, below in tally)
+
+
+def estimate(tally: Tally, exponential: bool = False) -> Estimate:
+    return _interval(_resampled(tally, exponential))
+
+
+def difference(before: Tally, after: Tally, exponential: bool = False) -> Estimate:
+    """Paired: both models are scored on the same draws, so a hard row weighs on both alike."""
+    return _interval(_resampled(after, exponential) - _resampled(before, exponential))
+
+
+def _resampled(tally: Tally, exponential: bool) -> NDArray[np.float64]:
+    """The figure on the rows as they are, followed by its value on each resample."""
+    rows, draws = np.array(tally, dtype=np.float64), np.random.default_rng(0)
+    resamples = (rows[draws.integers(len(rows), size=len(rows))] for _ in range(RESAMPLES))
+    sums = np.array([rows.sum(axis=0), *(resample.sum(axis=0) for resample in resamples)])
+    with np.errstate(invalid="ignore"):  # a resample may hold only rows that were left out
+        ratios = sums[:, 0] / sums[:, 1]
+    return np.exp(ratios.clip(max=700)) if exponential else ratios
+
+
+def _interval(values: NDArray[np.float64]) -> Estimate:
+    low, high = np.nanpercentile(values[1:], [2.5, 97.5])
+    return {"value": float(values[0]), "low": float(low), "high": float(high)}

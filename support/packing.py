@@ -1,0 +1,142 @@
+"""Runs a padded batch through a transformer with no work on padding or on repeated beginnings.
+
+A token's hidden state depends only on the tokens up to it. Rows that start alike, such as the two
+sides of a pair, therefore share those states, and each distinct beginning is computed once:
+
+    rows     A B C D .        packed tokens   A B C D E F G
+             A B E F G        positions       0 1 2 3 2 3 4
+
+Every layer but attention treats tokens one by one, so it runs on the packed row. Attention alone
+sees the rows laid out again, which keeps its cost that of the padded batch.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+# Architectures that are plain causal attention followed by one matrix product. Any other (soft-
+# capped or scaled logits, sliding windows, recurrent layers) runs as transformers wrote it.
+EXACT_FOR = ("gpt2", "llama", "qwen2", "qwen3")
+_NAME = "packed"
+SHORT_ROW = 256  # up to here, two plain products beat the CPU's fused attention kernel
+
+
+class Packing(NamedTuple):
+    slot: Tensor  # [batch, time]: where each token lies in the packed row
+    origin: Tensor  # [packed]: where each packed token first stood, in the flattened batch
+
+
+def enable_packing(model: Any) -> None:
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    config = model.config
+    rope_type = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
+    if (
+        config.model_type in EXACT_FOR
+        and not getattr(config, "use_sliding_window", False)
+        and not getattr(config, "add_cross_attention", False)
+        and rope_type in ("default", "linear", "llama3", "yarn")  # the others depend on length
+    ):
+        AttentionInterface.register(_NAME, _attention)
+        AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["sdpa"])
+        model.set_attn_implementation(_NAME)
+
+
+def is_packed(model: Any) -> bool:
+    """False with dropout on, where two copies of a prompt would not be computed alike."""
+    return model.config._attn_implementation == _NAME and not model.training
+
+
+def can_pack(model: Any, attention_mask: Tensor, learned: Tensor) -> bool:
+    """Whether the model is ready for it, and no padding comes before a learned position."""
+    unbroken = attention_mask.bool().cumprod(dim=1).bool()
+    return is_packed(model) and bool(learned.any()) and bool(unbroken[learned].all())
+
+
+def transformer_body(model: Any) -> Any:
+    """The model without its output layer. peft wraps the whole model once more."""
+    return (model.get_base_model() if hasattr(model, "peft_config") else model).base_model
+
+
+def pack(input_ids: Tensor, learned: Tensor) -> Packing:
+    time = input_ids.shape[1]
+    needed = learned.flip(1).cumsum(1).count_nonzero(1)  # up to each row's last learned position
+    slots: dict[tuple[int, int], int] = {}  # (slot of the token before, token) -> slot
+    slot, origin = [], []
+    for row, (tokens, length) in enumerate(zip(input_ids.tolist(), needed.tolist(), strict=True)):
+        path = [-1]
+        for position, token in enumerate(tokens[:length]):
+            path.append(slots.setdefault((path[-1], token), len(slots)))
+            if path[-1] == len(origin):
+                origin.append(row * time + position)
+        slot.append(path[1:] + [0] * (time - length))  # what stands in the padding is never read
+    device = input_ids.device
+    return Packing(torch.tensor(slot, device=device), torch.tensor(origin, device=device))
+
+
+def packed_hidden_states(model: Any, input_ids: Tensor, packing: Packing) -> Tensor:
+    """The last hidden state of each packed token: [packed, width]."""
+    body, tokens = transformer_body(model), input_ids.flatten()[packing.origin][None]
+    table = model.get_input_embeddings()
+    if type(table) is nn.Embedding and table.weight is model.get_output_embeddings().weight:
+        # The output layer gives this tied matrix a dense gradient. A sparse one from here is added
+        # to that, which spares a second [vocab, width] tensor that is nearly all zeros.
+        embedded = F.embedding(tokens, table.weight, table.padding_idx, sparse=tokens.is_cpu)
+    else:
+        embedded = table(tokens)
+    return body(
+        inputs_embeds=embedded,
+        position_ids=(packing.origin % input_ids.shape[1])[None],
+        attention_mask=input_ids.new_ones(1, 1, 1, 1),  # unused; a 4-D one stops it building one
+        packing=packing,
+        use_cache=False,
+    ).last_hidden_state[0]
+
+
+def _attention(
+    module: Any,
+    query: Tensor,  # [1, heads, packed, head width], as are key and value
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    packing: Packing | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    scale = options["scaling"]
+    if packing is None:  # an ordinary call, such as generation
+        if query.shape[2] == 1 and query.is_cpu and not module.training:
+            return _written_out(query, key, value, attention_mask, scale).transpose(1, 2), None
+        from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+
+    def as_rows(packed: Tensor) -> Tensor:  # -> [batch, heads, time, head width]
+        rows = packed[0].transpose(0, 1).index_select(0, packing.slot.flatten())
+        return rows.unflatten(0, tuple(packing.slot.shape)).transpose(1, 2)
+
+    query, key, value = as_rows(query), as_rows(key), as_rows(value)
+    time = query.shape[2]
+    if query.is_cpu and time <= SHORT_ROW:
+        mixed = _written_out(query, key, value, torch.ones(time, time).bool().tril(), scale)
+    else:
+        grouped = query.shape[1] != key.shape[1]
+        mixed = F.scaled_dot_product_attention(
+            query, key, value, is_causal=True, scale=scale, enable_gqa=grouped
+        )
+    return mixed.transpose(1, 2).flatten(0, 1).index_select(0, packing.origin)[None], None
+
+
+def _written_out(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
+) -> Tensor:
+    """softmax(query @ key.T) @ value. Query heads that share a key head go through together."""
+    grouped = (query * scale).reshape(*key.shape[:2], -1, query.shape[-1])
+    scores = (grouped @ key.mT).view(*query.shape[:3], -1)  # [batch, heads, queries, keys]
+    if mask is not None:
+        scores = (
+            scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+        )
+    weights = scores.softmax(dim=-1).view(*grouped.shape[:3], -1)
+    return (weights @ value).view(query.shape)

@@ -1,0 +1,139 @@
+"""What every step does first: fill in settings from run.json, read the data, and split it."""
+
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from support.console import count, say, warn
+from support.decoding import context_length
+from support.errors import UserError
+from support.models import load_config
+from support.reading import SHIPPED_DATA, DataFile, find_data, read_data_file
+from support.records import DEMO_PROMPTS, Prompt, Record, ask
+from support.runs import Run, read_run
+from support.settings import DataSettings, FileSettings
+from support.templates import Template, default_template
+from support.tokenizer import read_tokenizer
+
+MAX_LENGTH = 256
+VAL_FRACTION = 0.1
+
+Settings = TypeVar("Settings", bound=FileSettings)
+Splitting = TypeVar("Splitting", bound=DataSettings)
+
+
+@dataclass
+class Data(Generic[Splitting]):
+    settings: Splitting  # with nothing left to inherit
+    file: DataFile
+    train: list[Record]
+    held_out: list[Record]
+    template: Template
+    max_length: int
+    parent: Run | None
+
+
+def inherit(settings: Settings, run: Run | None) -> Settings:
+    """Settings that were not given, taken from the run that made the model."""
+    earlier = run.settings if run else {}
+    data = find_data(settings.data or earlier.get("data") or SHIPPED_DATA)
+    if not settings.data and not data.exists():
+        if data.name != SHIPPED_DATA.name:
+            raise UserError(f"The model was trained on {data}, which is gone. Pass --data FILE.")
+        data = SHIPPED_DATA  # the checkout was moved
+    names = ["max_length", "val_fraction"]
+    if str(data.resolve()) == earlier.get("data"):  # these describe that one file
+        names += [field.name for field in fields(settings) if field.name.endswith("_column")]
+        if getattr(settings, "val_fraction", None) is None:
+            names.append("val_data")
+        if earlier.get("skip_bad_rows"):
+            settings = replace(settings, skip_bad_rows=True)
+    unset = {name: earlier.get(name) for name in names if getattr(settings, name, 0) is None}
+    if getattr(settings, "val_data", None) or unset.get("val_data"):
+        unset.pop("val_fraction", None)
+    return replace(settings, data=data, **unset)
+
+
+def prepare_data(settings: Splitting, model: str | Path, pairs: bool = False) -> Data[Splitting]:
+    parent = read_run(model)
+    settings = inherit(settings, parent)
+    file = read_data_file(settings.data or SHIPPED_DATA, settings)
+    file.describe()
+    train, held_out = _split(file, settings)
+    if pairs:
+        _check_fit_for_dpo(file.path, train + held_out, settings)
+
+    tokenizer = read_tokenizer(model)
+    # A model that has seen no template yet may learn one in SFT. DPO keeps to what it knows.
+    known = parent.template if parent and (pairs or parent.template != "none") else None
+    name = settings.template or known or default_template(tokenizer, file.records)
+    max_length = fit_max_length(settings.max_length, model)
+    settings = replace(
+        settings,
+        data=file.path.resolve(),
+        val_data=Path(settings.val_data).resolve() if settings.val_data else None,
+        template=name,
+        max_length=max_length,
+    )
+    say(f"{len(train):,} to train on, {len(held_out):,} held out. Template: {name}.")
+    return Data(settings, file, train, held_out, Template(name, tokenizer), max_length, parent)
+
+
+def sample_prompt(data: Data[Splitting]) -> Prompt:
+    """A prompt to watch the model answer as it trains: a held-out one, if there is one."""
+    if data.settings.data == SHIPPED_DATA:
+        return ask(DEMO_PROMPTS[0])
+    record = (data.held_out or data.train)[0]
+    if record.kind == "tokens" and record.ids:
+        opening = record.ids[0][: max(record.first_learned, 4)]
+        return data.template.tokenizer.decode(opening)
+    return record.prompt if record.kind == "reply" else " ".join(record.reply[:80].split(" ")[:5])
+
+
+def fit_max_length(wanted: int | None, model: str | Path) -> int:
+    limit = context_length(load_config(model))
+    if wanted and wanted > limit:
+        raise UserError(f"--max-length is {wanted}, but {model} reads {limit} tokens. Lower it.")
+    return wanted or min(MAX_LENGTH, limit)
+
+
+def is_held_out(key: str, fraction: float) -> bool:
+    """A key is a hash, so as a number between 0 and 1 it is a fair draw that never changes."""
+    return int(key, 16) / 16 ** len(key) < fraction
+
+
+def _check_fit_for_dpo(path: Path, records: list[Record], settings: DataSettings) -> None:
+    if any(record.kind != "reply" for record in records):
+        raise UserError(
+            f"{path} has text or tokens with no prompt. Pass prompts or pairs as --data."
+        )
+    single = [record for record in records if record.rejected is None]
+    if 0 < len(single) < len(records) and not getattr(settings, "pairs_from", None):
+        name = f"{path} or {settings.val_data}" if settings.val_data else path
+        raise UserError(
+            f"{name}, line {single[0].line}: this row is no pair, though others are. "
+            'Give it "chosen" and "rejected", or pass --pairs-from.'
+        )
+
+
+def _split(file: DataFile, settings: DataSettings) -> tuple[list[Record], list[Record]]:
+    train: list[Record] = []
+    held_out: list[Record] = []
+    if settings.val_data:
+        val_file = read_data_file(settings.val_data, settings)
+        val_file.describe()
+        held_out, keys = val_file.records, {record.key for record in val_file.records}
+        train = [record for record in file.records if record.key not in keys]
+        if shared := len(file.records) - len(train):
+            warn(f"left out {count(shared, 'training row')} whose prompt is also in --val-data.")
+    else:
+        fraction = VAL_FRACTION if settings.val_fraction is None else settings.val_fraction
+        for record in file.records:
+            (held_out if is_held_out(record.key, fraction) else train).append(record)
+        if fraction and not held_out:
+            warn("no prompt fell in the held-out share. Add rows, or raise --val-fraction.")
+    if not train:
+        raise UserError(
+            f"Every row of {file.path} is held out. Add rows, or pass --val-fraction 0."
+        )
+    return train, held_out

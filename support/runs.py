@@ -1,0 +1,82 @@
+"""run.json: what a checkpoint was trained from, on and with, for the steps that come after it."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+from support.errors import UserError
+from support.hub import is_local, model_folder
+from support.settings import DPO_DIR, SFT_DIR, TemplateName
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Run:
+    method: str  # "sft" or "dpo"
+    parent: str  # the model that this run started from
+    parent_id: str  # the `id` of the parent's run, or "" if it had none
+    base: str  # the model that the first run of the chain started from
+    template: TemplateName
+    settings: dict[str, Any]
+    data_fingerprint: str  # SHA-256 of the data file's text
+    held_out: list[str]  # keys of the prompts that this run held out
+    trained_on: list[str]  # keys of the prompts that this run, or one before it, trained on
+    initial_metrics: dict[str, float]  # on held-out data, before the first step
+
+    @property
+    def id(self) -> str:
+        """Changes when the folder is trained again with other data or settings."""
+        recipe = (self.parent, self.parent_id, self.data_fingerprint, self.settings)
+        return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:16]
+
+    def write(self, folder: Path, files: list[str]) -> None:
+        content = {"format_version": FORMAT_VERSION, **asdict(self), "files": files}
+        text = json.dumps(content, indent=1, default=str)
+        (folder / "run.json").write_text(text + "\n", encoding="utf-8")
+
+
+def latest_checkpoint() -> str:
+    return str(DPO_DIR if (DPO_DIR / "config.json").is_file() else SFT_DIR)
+
+
+def read_run(model: str | Path) -> Run | None:
+    """None for a model that was not trained here."""
+    if not is_local(model):
+        return None
+    path = model_folder(model) / "run.json"
+    if not path.is_file():
+        return None
+    content = read_run_file(path)
+    for field in fields(Run):
+        value = content.get(field.name)
+        if field.name == "template":
+            sound = value in get_args(TemplateName)
+        else:
+            sound = isinstance(value, get_origin(field.type) or field.type)  # type: ignore[arg-type]
+        if not sound:
+            raise UserError(f'{path}: "{field.name}" is damaged. Train again, or delete the file.')
+    return Run(**{field.name: content[field.name] for field in fields(Run)})
+
+
+def read_run_file(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        newer = content["format_version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise UserError(f"{path} is damaged or another program's. Move it away.") from None
+    if newer:
+        raise UserError(f"{path} was written by a newer fine-tune-llm. Update this copy.")
+    return content
+
+
+def read_metrics(folder: str | Path) -> list[dict[str, float]]:
+    path = Path(folder) / "metrics.jsonl"
+    try:
+        return [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+    except FileNotFoundError:
+        return []
+    except ValueError:
+        raise UserError(f"{path} is damaged. Delete it to go on without its curves.") from None

@@ -1,0 +1,144 @@
+"""Tiny random models, and small files written for the tests."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from support.devices import Machine
+from support.models import load_model
+from support.templates import Template
+from utils import load_tokenizer
+
+CPU = Machine(torch.device("cpu"), bf16=False)
+
+FACTS = [
+    ("What is a stack?", "Last in, first out."),
+    ("What is a queue?", "The oldest item leaves first."),
+    ("Name a sorting method.", "Merge sort."),
+    ("Why write tests?", "They catch bugs early."),
+    ("Define a mutex.", "A lock for one thread at a time."),
+    ("What does a compiler do?", "It translates source code."),
+    ("Is a tuple mutable?", "No."),
+    ("When is a cache useful?", "When the same value is read often."),
+]
+
+SMALL = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 256,
+}
+GROUPED = {**SMALL, "num_key_value_heads": 2}
+ARCHITECTURES = {
+    "gpt2": {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 1024},  # dropout is 0.1
+    "llama": GROUPED,
+    "qwen2": {**GROUPED, "tie_word_embeddings": True},
+    "qwen3": {**GROUPED, "head_dim": 8},
+    # No shortcut is exact for these.
+    "gemma2": {**GROUPED, "head_dim": 8, "final_logit_softcapping": 0.5, "sliding_window": 4},
+    "mistral": {**GROUPED, "sliding_window": 4},
+    "granite": {**GROUPED, "logits_scaling": 4.0},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+}
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def load(folder, template="instruction"):
+    template = Template(template, load_tokenizer(folder))
+    return load_model(folder, template, CPU, quiet=True), template
+
+
+def load_plainly(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder).eval()
+
+
+def small_tokenizer(vocab_size=400):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=["<|endoftext|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    texts = [f"### Instruction:\n{q}\n\n### Response:\n{a}" for q, a in FACTS]
+    tokenizer.train_from_iterator(texts, trainer)
+    end = "<|endoftext|>"
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=end, pad_token=end
+    )
+
+
+def save_tiny(folder, kind="gpt2", tokenizer=None, **changes):
+    tokenizer = tokenizer or small_tokenizer()
+    end = tokenizer.eos_token_id
+    ids = {"bos_token_id": end, "eos_token_id": end, "pad_token_id": None}
+    options = {"vocab_size": len(tokenizer), **ids, **ARCHITECTURES[kind], **changes}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **options)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_cpu(tmp_path, monkeypatch):
+    """Each test runs in an empty folder, in fp32 on the CPU, whatever the machine has."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("support.devices.has_bf16", lambda device: False)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def lively(tmp_path_factory):
+    """Large weights, so that its output depends strongly on every earlier token."""
+    return save_tiny(tmp_path_factory.mktemp("lively"), initializer_range=0.3)
+
+
+@pytest.fixture(scope="session")
+def gpt2_tokenizer():
+    return load_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def instruction(gpt2_tokenizer):
+    return Template("instruction", gpt2_tokenizer)
+
+
+@pytest.fixture
+def facts(tmp_path):
+    rows = [{"instruction": question, "response": answer} for question, answer in FACTS]
+    return write_jsonl(tmp_path / "facts.jsonl", rows)
+
+
+@pytest.fixture
+def pairs(tmp_path):
+    rows = [
+        {
+            "instruction": f"Question {n}?",
+            "chosen": "Yes, gladly.",
+            "rejected": "No" + "!" * (n % 20),
+        }
+        for n in range(60)
+    ]
+    return write_jsonl(tmp_path / "pairs.jsonl", rows)

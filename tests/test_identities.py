@@ -1,0 +1,80 @@
+"""Each speed-up gives the naive formula's log-probabilities and gradients."""
+
+import pytest
+import torch
+from conftest import ARCHITECTURES, load, load_plainly, save_tiny
+
+from data_loader import make_batch, make_example
+from support.packing import EXACT_FOR, is_packed, pack
+from utils import compute_token_log_probs
+
+SKIP = -100
+EXAMPLES = [
+    make_example([5, 6, 7, 8, 9, 300, 0], [SKIP, SKIP, SKIP, 8, 9, 300, 0]),
+    make_example([5, 6, 7, 8, 11, 0], [SKIP, SKIP, SKIP, 8, 11, 0]),  # the other side of a pair
+    make_example([5, 6, 7, 8, 11, 0], [SKIP, SKIP, SKIP, 8, 11, 0]),  # a duplicate
+    make_example([6, 6, 7, 8, 9, 1, 2, 3, 4], [SKIP, 6, 7, SKIP, SKIP, 1, 2, SKIP, SKIP]),
+    make_example([5, 6, 7], [SKIP] * 3),
+]
+
+
+def naive(model, input_ids, attention_mask, labels):
+    logits = model(input_ids=input_ids, attention_mask=attention_mask).logits
+    return -torch.nn.functional.cross_entropy(logits.mT, labels, reduction="none")
+
+
+def assert_same(model, peer, batch):
+    ours, theirs = compute_token_log_probs(model, **batch), naive(peer, **batch)
+    torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-4)
+    weights = torch.randn(ours.shape, generator=torch.Generator().manual_seed(0))
+    (ours * weights).sum().backward()
+    (theirs * weights).sum().backward()
+    for weight, other in zip(model.parameters(), peer.parameters(), strict=True):
+        torch.testing.assert_close(weight.grad, other.grad, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_every_architecture_gets_the_naive_answer(tmp_path, kind):
+    folder = save_tiny(tmp_path, kind, initializer_range=0.2)
+    model, _ = load(folder)
+    assert is_packed(model) == (kind in EXACT_FOR)
+    assert_same(model, load_plainly(folder), make_batch(EXAMPLES))
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize("keep_logits", [0, 10**9])
+def test_so_do_long_rows_and_a_vocabulary_in_slices(tmp_path, monkeypatch, kind, keep_logits):
+    monkeypatch.setattr("support.packing.SHORT_ROW", 0)
+    monkeypatch.setattr("support.head.SLICE", 7)
+    monkeypatch.setattr("support.head.KEEP_LOGITS", keep_logits)
+    folder = save_tiny(tmp_path, kind, initializer_range=0.2)
+    assert_same(load(folder)[0], load_plainly(folder), make_batch(EXAMPLES))
+
+
+def test_a_sliding_window_in_a_packable_architecture_takes_the_plain_path(tmp_path):
+    window = {"use_sliding_window": True, "sliding_window": 2, "max_window_layers": 0}
+    folder = save_tiny(tmp_path, "qwen2", initializer_range=0.2, **window)
+    assert_same(load(folder)[0], load_plainly(folder), make_batch(EXAMPLES))
+
+
+def test_left_padding_takes_the_plain_path(lively):
+    batch = make_batch(EXAMPLES[:2])
+    batch["attention_mask"][0, 0] = 0
+    assert_same(load(lively)[0], load_plainly(lively), batch)
+
+
+def test_a_shared_beginning_is_computed_once_and_padding_never():
+    batch = make_batch(EXAMPLES[:3])
+    packing = pack(batch["input_ids"], batch["labels"] != SKIP)
+    assert batch["input_ids"].flatten()[packing.origin].tolist() == [5, 6, 7, 8, 9, 300, 11]
+
+
+def test_centring_keeps_bf16_precise_when_logits_lie_far_from_zero(tiny):
+    model, peer, batch = load(tiny)[0], load_plainly(tiny), make_batch(EXAMPLES)
+    for each in (model, peer):  # moves every logit by about -100, as in real GPT-2
+        each.lm_head.weight = torch.nn.Parameter(each.lm_head.weight.detach() - 2)
+        each.transformer.ln_f.bias.data += 1
+    exact = naive(peer, **batch)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, plain = compute_token_log_probs(model, **batch), naive(peer, **batch)
+    assert (ours - exact).abs().max() < 0.02 < 0.1 < (plain - exact).abs().max()

@@ -1,0 +1,200 @@
+"""What every step shares: log-probabilities, sampling and the optimizer.
+
+The one idea: a language model gives a probability to each possible next token. Training reads off
+the probability of a token that is given. Generation draws a token, appends it and asks again.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from tiktoken import Encoding
+from torch import Tensor
+from torch.optim.lr_scheduler import LambdaLR
+
+from support.decoding import Decoder, batches_of_prompts, context_length, evaluating
+from support.head import packed_log_probs
+from support.models import Model
+from support.packing import can_pack
+from support.records import IGNORE, Prompt
+from support.settings import GPT2, Checked, Schedule, TrainSettings
+from support.templates import Template
+from support.tokenizer import Tokenizer, as_tokenizer, read_tokenizer
+
+
+def load_tokenizer(model: str | Path = GPT2) -> Tokenizer:
+    """tiktoken for GPT-2, built from the model's own vocabulary; for others, their tokenizer."""
+    return read_tokenizer(model)
+
+
+# Log-probabilities
+
+
+def compute_token_log_probs(
+    model: Model, input_ids: Tensor, attention_mask: Tensor, labels: Tensor
+) -> Tensor:
+    """log p(label | tokens so far) at each position, and 0 where nothing is learned.
+
+    Everything is [batch, time]. The labels come already shifted from the loader.
+    """
+    learned = labels != IGNORE
+    if can_pack(model, attention_mask, learned):  # the same numbers with less work: docs/speed.md
+        return packed_log_probs(model, input_ids, labels, learned)
+
+    logits = model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits
+    log_probs = logits.float().log_softmax(dim=-1)  # [batch, time, vocab]
+    index = labels.masked_fill(~learned, 0)  # -100 is not a place in the vocabulary
+    return log_probs.gather(-1, index[..., None]).squeeze(-1).masked_fill(~learned, 0.0)
+
+
+def compute_log_probs(
+    model: Model, input_ids: Tensor, attention_mask: Tensor, labels: Tensor
+) -> Tensor:
+    """The mean over each row's learned tokens: [batch]."""
+    log_probs = compute_token_log_probs(model, input_ids, attention_mask, labels)
+    return log_probs.sum(dim=1) / (labels != IGNORE).sum(dim=1).clamp(min=1)
+
+
+# Sampling
+
+
+@dataclass(kw_only=True)
+class Sampling(Checked):
+    max_new_tokens: int = 80
+    """Cut a reply off after this many tokens."""
+    temperature: float = 0.0
+    """0 always takes the likeliest token. Higher values give unlikely tokens more of a chance."""
+    top_k: int = 0
+    """Draw from this many of the likeliest tokens; 0 for all."""
+    top_p: float = 1.0
+    """Draw from the likeliest tokens that together have this probability."""
+
+    def fit_prompt(self, ids: list[int], context: int) -> list[int]:
+        """Drop a long prompt's start, to leave room for max_new_tokens or half the context."""
+        return ids[-(context - min(self.max_new_tokens, context // 2)) :]
+
+
+def choose_tokens(logits: Tensor, sampling: Sampling, draws: Tensor) -> Tensor:
+    """One token a row, from logits [rows, vocab] and uniform random numbers [rows]."""
+    if sampling.temperature == 0:
+        return logits.argmax(dim=-1)
+    tokens = None
+    if sampling.top_k or sampling.top_p < 1:  # sort only as many as can be drawn
+        logits, tokens = logits.topk(min(sampling.top_k or logits.shape[1], logits.shape[1]))
+    below_best = logits - logits.amax(dim=-1, keepdim=True)  # so a tiny temperature cannot overflow
+    probs = (below_best / max(sampling.temperature, 1e-30)).softmax(dim=-1)
+    if sampling.top_p < 1:  # drop a token if the likelier ones already reach top_p
+        probs = probs.masked_fill(probs.cumsum(dim=-1) - probs >= sampling.top_p, 0.0)
+    # Lay the probabilities end to end, and see in whose stretch the random number falls.
+    ends = probs.cumsum(dim=-1)
+    chosen = torch.searchsorted(ends, (1 - draws[:, None]) * ends[:, -1:])
+    return (chosen if tokens is None else tokens.gather(1, chosen)).squeeze(1)
+
+
+@torch.no_grad()
+def stream_tokens(
+    model: Model,
+    prompts: Sequence[list[int]],
+    stop_ids: Collection[int],
+    sampling: Sampling,
+    seed: int | None = None,
+    use_cache: bool = True,
+) -> Iterator[tuple[int, int]]:
+    """Yield (which prompt, its next token) until every reply has stopped or run out of room."""
+    context = context_length(model.config)
+    prompts = [sampling.fit_prompt(ids, context) for ids in prompts]
+    limits = [min(sampling.max_new_tokens, context - len(ids)) for ids in prompts]
+    # Drawn in advance, so that a reply does not depend on which others share its batch.
+    generator = None if seed is None else torch.Generator().manual_seed(seed)
+    draws = torch.rand(len(prompts), max(limits, default=0), generator=generator).to(model.device)
+
+    with evaluating(model):
+        for active in batches_of_prompts(model, prompts, limits):
+            decoder = Decoder(model, [prompts[row] for row in active], use_cache)
+            for step in range(sampling.max_new_tokens):
+                tokens = choose_tokens(decoder.next_logits(), sampling, draws[active, step])
+                unfinished = []
+                for index, (row, token) in enumerate(zip(active, tokens.tolist(), strict=True)):
+                    yield row, token
+                    if token not in stop_ids and step + 1 < limits[row]:
+                        unfinished.append(index)
+                if not unfinished:
+                    break
+                decoder.append(tokens, keep=unfinished)  # finished rows cost nothing from here on
+                active = [active[index] for index in unfinished]
+
+
+def generate_tokens(
+    model: Model,
+    prompts: Sequence[list[int]],
+    stop_ids: Collection[int],
+    sampling: Sampling,
+    seed: int | None = None,
+    use_cache: bool = True,
+) -> list[list[int]]:
+    """The new tokens for each prompt. A reply that stopped by itself ends with a stop token."""
+    replies: list[list[int]] = [[] for _ in prompts]
+    for row, token in stream_tokens(model, prompts, stop_ids, sampling, seed, use_cache):
+        replies[row].append(token)
+    return replies
+
+
+def generate_replies(
+    model: Model,
+    template: Template,
+    prompts: Sequence[Prompt],
+    sampling: Sampling,
+    seed: int | None = None,
+) -> list[list[int]]:
+    """generate_tokens, with the prompts written out as they are in training."""
+    prompt_ids = [template.encode_prompt(prompt) for prompt in prompts]
+    return generate_tokens(model, prompt_ids, template.stop_ids, sampling, seed)
+
+
+def generate_text(
+    model: Model,
+    tokenizer: Tokenizer | Encoding,
+    prompt: str,
+    max_new_tokens: int = 50,
+    temperature: float = 1.0,
+    top_k: int | None = 50,
+    *,
+    top_p: float = 1.0,
+    seed: int | None = None,
+) -> str:
+    """The prompt as it stands, with no template, and its continuation. Temperature 0 is greedy."""
+    template = Template("none", as_tokenizer(tokenizer))
+    sampling = Sampling(
+        max_new_tokens=max_new_tokens, temperature=temperature, top_k=top_k or 0, top_p=top_p
+    )
+    [reply] = generate_replies(model, template, [prompt], sampling, seed)
+    return prompt + template.decode_reply(reply, after=prompt)
+
+
+# The optimizer
+
+
+def learning_rate_factor(step: int, warmup: int, total: int, schedule: Schedule) -> float:
+    """The share of the peak rate for `step`, counted from 0: up in a line, then down to zero."""
+    if step < warmup:
+        return (step + 1) / warmup
+    progress = (step - warmup) / max(total - warmup, 1)
+    return 1 - progress if schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+
+
+def create_optimizer(
+    model: Model, learning_rate: float, total_steps: int, settings: TrainSettings
+) -> tuple[torch.optim.AdamW, LambdaLR]:
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    # Biases and LayerNorm gains set a level or a scale, for which zero is no safer a value.
+    groups = [
+        {"params": [w for w in weights if w.ndim >= 2], "weight_decay": settings.weight_decay},
+        {"params": [w for w in weights if w.ndim < 2], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=learning_rate, fused=True)
+    warmup, schedule = settings.warmup_steps, settings.schedule
+    return optimizer, LambdaLR(
+        optimizer, lambda step: learning_rate_factor(step, warmup, total_steps, schedule)
+    )
