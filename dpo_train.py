@@ -1,0 +1,217 @@
+"""Step 3: Direct Preference Optimization (DPO) teaches a model which of two replies is better.
+
+Reads checkpoints/sft, and either preference pairs or prompts to sample pairs for. Writes
+checkpoints/dpo.
+
+The one idea: a reply's reward is how much likelier the policy (the model in training) makes it
+than the reference (the model that we started from) did. The loss asks for a higher reward on the
+chosen reply than on the rejected one. No reward model is needed.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils import clip_grad_norm_
+
+from data_loader import in_groups, make_batch, plan_steps
+from dpo_pairs import Pair, PairSettings, collect_pairs
+from dpo_pairs import create_preference_pairs as create_preference_pairs
+from dpo_variants import LossSettings, variant_loss
+from support.checkpoints import draft_folder, save_run
+from support.cli import run_script
+from support.console import say, with_progress
+from support.devices import Machine, choose_machine
+from support.lora import add_adapters
+from support.models import Model, load_model
+from support.preparing import prepare_data
+from support.records import IGNORE
+from support.run_log import RunLog, add_share
+from support.settings import DPO_DIR, SFT_DIR
+from utils import compute_token_log_probs, create_optimizer
+
+
+@dataclass(kw_only=True)
+class DPOSettings(LossSettings, PairSettings):
+    model: str = str(SFT_DIR)
+    """The model to start from, which is also the reference."""
+    output_dir: Path = DPO_DIR
+    """Where the trained model goes."""
+    learning_rate: float | None = None
+    """The peak learning rate. By default 1e-5, or 1e-4 with LoRA."""
+    warmup_steps: int = 3
+    """Steps over which the learning rate climbs to its peak."""
+    log_every: int = 5
+    """Steps between lines of metrics."""
+
+
+def dpo_loss(
+    policy_chosen_logps: Tensor,
+    policy_rejected_logps: Tensor,
+    reference_chosen_logps: Tensor,
+    reference_rejected_logps: Tensor,
+    beta: float = DPOSettings.beta,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Equation 7 of Rafailov et al. (2023). Each input is [pairs], summed over a reply.
+
+    Returns the mean loss and the two rewards, [pairs]. At first the policy is the reference, so
+    the rewards are 0 and the loss is -log sigmoid(0) = ln 2.
+    """
+    chosen_rewards = beta * (policy_chosen_logps - reference_chosen_logps)
+    rejected_rewards = beta * (policy_rejected_logps - reference_rejected_logps)
+    loss = -F.logsigmoid(chosen_rewards - rejected_rewards).mean()
+    return loss, chosen_rewards.detach(), rejected_rewards.detach()
+
+
+def train(settings: DPOSettings) -> Model:
+    machine = choose_machine(settings)
+    data = prepare_data(settings, settings.model, pairs=True)
+
+    with draft_folder(settings.output_dir, settings.model, data) as folder:
+        # Dropout stays off: with it, the policy would differ from the reference by mere chance.
+        policy = load_model(settings.model, data.template, machine)
+        pairs, held_out = collect_pairs(policy, data, machine, folder)
+        held_out_batches = in_groups(held_out, settings.batch_size)
+        steps = plan_steps(pairs, settings)
+        policy = add_adapters(policy, settings.lora_rank, data.template)
+        peak_rate = settings.learning_rate or (1e-4 if settings.lora_rank else 1e-5)
+        optimizer, scheduler = create_optimizer(policy, peak_rate, len(steps), settings)
+        log = RunLog(folder, settings)
+        record_reference(policy, list(chain(*steps, held_out_batches)), machine)
+        log.before_training(validate(policy, held_out_batches, settings, machine))
+
+        for step, batches in log.track(steps):
+            # Every pair of the step counts the same, however the batches are divided.
+            step_pairs = list(chain(*batches))
+            metrics: dict[str, float] = {}
+            for batch in batches:
+                loss, figures = batch_loss(policy, batch, step_pairs, settings, machine)
+                share = len(batch) / len(step_pairs)
+                (loss * share).backward()
+                add_share(metrics, figures, share)
+
+            metrics["grad_norm"] = clip_grad_norm_(policy.parameters(), settings.grad_clip).item()
+            learning_rate = optimizer.param_groups[0]["lr"]
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+
+            evaluate = log.is_time_to_evaluate(step)
+            checked = validate(policy, held_out_batches, settings, machine) if evaluate else {}
+            log.write(step, metrics, learning_rate, checked)
+
+        policy = save_run(folder, "dpo", policy, data, [pair.record for pair in pairs], log)
+    say(f"\nSaved the model, pairs.jsonl and reward_margin.png in {settings.output_dir}.")
+    usual = (Path(settings.model), settings.output_dir) == (SFT_DIR, DPO_DIR)
+    say(
+        "Next: python evaluate.py"
+        + f" --models {settings.model} {settings.output_dir}" * (not usual)
+    )
+    return policy
+
+
+def reply_log_probs(model: Model, pairs: Sequence[Pair], machine: Machine) -> Tensor:
+    """log p(reply | prompt), a sum over the reply's tokens: [2, pairs], chosen then rejected."""
+    examples = [pair.chosen for pair in pairs] + [pair.rejected for pair in pairs]
+    with machine.autocast():
+        log_probs = compute_token_log_probs(model, **make_batch(examples, machine.device))
+    return log_probs.sum(dim=1).view(2, -1)
+
+
+@torch.no_grad()
+def record_reference(model: Model, batches: list[list[Pair]], machine: Machine) -> None:
+    """Before its first step the policy is the reference. So score each pair now, once, and no
+    second model is needed."""
+    for batch in with_progress(batches, "Scoring the reference"):
+        if new := [pair for pair in batch if pair.reference_logps is None]:
+            for pair, logps in zip(
+                new, reply_log_probs(model, new, machine).T.tolist(), strict=True
+            ):
+                pair.reference_logps = logps
+
+
+def batch_loss(
+    policy: Model,
+    pairs: list[Pair],
+    step_pairs: list[Pair],
+    settings: DPOSettings,
+    machine: Machine,
+) -> tuple[Tensor, dict[str, float]]:
+    """The loss of some pairs, and the figures to log."""
+    logps = reply_log_probs(policy, pairs, machine)  # [2, pairs]
+    reference = logps.new_tensor([pair.reference_logps for pair in pairs]).T
+    loss, chosen, rejected = dpo_loss(logps[0], logps[1], reference[0], reference[1], settings.beta)
+    if settings.is_variant:
+        loss = variant_loss(logps, reference, pairs, step_pairs, settings)
+    margins = chosen - rejected
+    figures = {
+        "loss": loss,
+        "chosen_reward": chosen,
+        "rejected_reward": rejected,
+        "margin": margins,
+        "accuracy": (margins.sign() + 1) / 2,  # a tie counts half
+        "chosen_logp": logps[0],
+        "rejected_logp": logps[1],
+    }
+    return loss, {name: values.mean().item() for name, values in figures.items()}
+
+
+@torch.no_grad()
+def validate(
+    policy: Model, batches: list[list[Pair]], settings: DPOSettings, machine: Machine
+) -> dict[str, float]:
+    """The same figures on pairs whose prompts the model never trains on."""
+    pairs = list(chain(*batches))
+    metrics: dict[str, float] = {}
+    for batch in batches:
+        _, figures = batch_loss(policy, batch, pairs, settings, machine)
+        add_share(metrics, figures, len(batch) / len(pairs))
+    return metrics
+
+
+def compute_sequence_log_probs(
+    model: Model, input_ids: Tensor, attention_mask: Tensor, response_start_idx: int | Tensor
+) -> Tensor:
+    """log p(response | prompt) for whole, unshifted sequences: [batch].
+
+    The index, one for all rows or one each, is len(prompt) - 1: the position that predicts the
+    response's first token.
+    """
+    start = torch.as_tensor(response_start_idx, device=input_ids.device).view(-1, 1)
+    positions = torch.arange(input_ids.shape[1] - 1, device=input_ids.device)
+    learned = (positions >= start) & attention_mask[:, 1:].bool()
+    labels = input_ids[:, 1:].masked_fill(~learned, IGNORE)
+    return compute_token_log_probs(model, input_ids[:, :-1], attention_mask[:, :-1], labels).sum(1)
+
+
+def train_dpo(
+    sft_model_dir: str | Path = DPOSettings.model,
+    output_dir: str | Path = DPOSettings.output_dir,
+    jsonl_path: str | Path | None = DPOSettings.data,
+    beta: float = DPOSettings.beta,
+    learning_rate: float | None = DPOSettings.learning_rate,
+    max_steps: int | None = DPOSettings.max_steps,
+    log_every: int = DPOSettings.log_every,
+    **options: Any,
+) -> Model:
+    """Run this step from Python. `options` takes any other flag, as in `loss="ipo"`."""
+    settings = DPOSettings(
+        model=str(sft_model_dir),
+        output_dir=Path(output_dir),
+        data=Path(jsonl_path) if jsonl_path else None,
+        beta=beta,
+        learning_rate=learning_rate,
+        max_steps=max_steps,
+        log_every=log_every,
+        **options,
+    )
+    return train(settings)
+
+
+if __name__ == "__main__":
+    run_script(train, DPOSettings, __doc__)

@@ -1,0 +1,215 @@
+"""Step 3: the loss, the pairs and the reference."""
+
+import math
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import CPU, load, load_plainly, read_jsonl, write_jsonl
+
+import dpo_train
+from data_loader import make_example
+from dpo_pairs import Pair, build_pairs, make_pair, sample_pairs, score_reply
+from dpo_train import compute_sequence_log_probs, create_preference_pairs, dpo_loss, train_dpo
+from dpo_variants import LossSettings, variant_loss
+from sft_train import train_sft
+from support.errors import UserError
+from support.reading import SHIPPED_PAIRS, read_data_file
+from support.records import Record, ask
+from support.runs import read_run
+from support.text_metrics import ENDS_WITH_EXAMPLE
+
+
+def metrics(folder="out"):
+    return read_jsonl(Path(folder, "metrics.jsonl"))
+
+
+def test_the_loss_matches_values_worked_out_on_paper():
+    # Margins: 0.5 * (2 - -2) = 2 and 0.5 * (-1 - 1) = -1.
+    # Losses: ln(1 + e^-2) = 0.126928 and ln(1 + e) = 1.313262.
+    logps = torch.tensor([[-8.0, -6.0], [-12.0, -4.0], [-10.0, -5.0], [-10.0, -5.0]])
+    loss, chosen, rejected = dpo_loss(*logps, beta=0.5)
+    assert loss.item() == pytest.approx(0.720095, abs=1e-6)
+    assert (chosen.tolist(), rejected.tolist()) == ([1.0, -0.5], [-1.0, 0.5])
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        # The gains are +2 over 4 tokens and -2 over 2 tokens: h is 4, or 1.5 per token.
+        ({"loss": "hinge", "beta": 0.1}, 0.6),
+        ({"loss": "hinge", "beta": 0.5}, 0.0),
+        ({"loss": "hinge", "beta": 0.5, "length_normalize": True}, 0.25),
+        ({"loss": "ipo", "beta": 0.1}, (1.5 - 5) ** 2),
+        ({"beta": 0.5, "label_smoothing": 0.1}, 0.9 * 0.126928 + 0.1 * 2.126928),
+        ({"beta": 0.5, "sft_weight": 0.25}, 0.126928 + 0.25 * 8 / 4),
+    ],
+)
+def test_the_variants_match_values_worked_out_on_paper(options, expected):
+    pair = Pair(Record("", ""), make_example([1] * 5, [1] * 5), make_example([1] * 3, [1] * 3))
+    policy, reference = torch.tensor([[-8.0], [-12.0]]), torch.tensor([[-10.0], [-10.0]])
+    loss = variant_loss(policy, reference, [pair], [pair], LossSettings(**options))
+    assert loss.item() == pytest.approx(expected, abs=1e-5)
+
+
+def test_sequence_log_probs_are_a_sum_over_the_response(lively):
+    model = load_plainly(lively)
+    ids = torch.tensor([[5, 6, 7, 8, 9], [5, 6, 7, 0, 0]])
+    mask = torch.tensor([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])
+    table = model(ids).logits.log_softmax(-1)
+    expected = torch.stack([table[0, 1, 7] + table[0, 2, 8] + table[0, 3, 9], table[1, 1, 7]])
+    for each in (model, load(lively)[0]):
+        torch.testing.assert_close(compute_sequence_log_probs(each, ids, mask, 1), expected)
+    per_row = compute_sequence_log_probs(model, ids, mask, torch.tensor([3, 1]))
+    torch.testing.assert_close(per_row, torch.stack([table[0, 3, 9], table[1, 1, 7]]))
+
+
+def test_first_dpo_loss_is_ln_2_and_then_the_preference_is_learned(pairs, tiny):
+    assert load_plainly(tiny).config.resid_pdrop > 0
+    train_dpo(tiny, "out", pairs, learning_rate=1e-3, max_steps=12)
+    first, last = metrics()[0], metrics()[-1]
+    assert first["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    assert first["chosen_reward"] == first["rejected_reward"] == 0
+    assert last["val_accuracy"] == pytest.approx(1)
+    assert last["val_margin"] == pytest.approx(
+        last["val_chosen_reward"] - last["val_rejected_reward"]
+    )
+    moved = last["val_chosen_logp"] - read_run("out").initial_metrics["val_chosen_logp"]
+    assert last["val_chosen_reward"] == pytest.approx(0.1 * moved, abs=1e-4)
+    assert Path("out/reward_margin.png").is_file()
+
+
+def test_a_larger_beta_keeps_the_policy_nearer_the_reference(pairs, tiny):
+    gaps = []
+    for beta in (0.1, 5.0):
+        train_dpo(tiny, "out", pairs, beta, learning_rate=1e-3, max_steps=25)
+        gaps.append(metrics()[-1]["val_margin"] / beta)
+    assert gaps[0] > 1.5 * gaps[1] > 0
+
+
+@pytest.mark.parametrize("options", [{}, {"sft_weight": 1.0, "loss": "ipo"}])
+def test_accumulating_gives_the_step_of_one_large_batch(tmp_path, tiny, options):
+    rows = [{"prompt": f"Q{n}", "chosen": "~" * (1 + 9 * n), "rejected": "no"} for n in range(5)]
+    data, lines = write_jsonl(tmp_path / "d.jsonl", rows), []
+    for size, accum in ((5, 1), (2, 3)):
+        train_dpo(tiny, "out", data, batch_size=size, grad_accum=accum, val_fraction=0, **options)
+        lines.append({name: metrics()[0][name] for name in ("loss", "grad_norm", "chosen_logp")})
+    assert lines[0] == pytest.approx(lines[1], rel=1e-4)
+
+
+def test_the_reference_scores_each_pair_once_however_many_epochs(pairs, tiny, monkeypatch):
+    scored, original = [], dpo_train.reply_log_probs
+
+    def spy(model, batch, machine):
+        scored.extend(pair.record.line for pair in batch if not torch.is_grad_enabled())
+        return original(model, batch, machine)
+
+    monkeypatch.setattr("dpo_train.reply_log_probs", spy)
+    train_dpo(tiny, "out", pairs, epochs=3, batch_size=32, val_fraction=0)
+    assert sorted(scored) == list(range(1, 61))
+
+
+def test_after_lora_sft_the_reference_is_the_sft_model(pairs, tiny):
+    pytest.importorskip("peft")
+    train_sft(pairs, "sft", learning_rate=1e-2, max_steps=10, model=tiny, lora_rank=4)
+    train_dpo("sft", "out", max_steps=1, batch_size=64, lora_rank=4)
+    assert metrics()[0]["loss"] == pytest.approx(math.log(2), abs=1e-6)
+
+    def mean_chosen_logp(folder):
+        model, template = load(folder)
+        made = build_pairs(read_data_file("out/pairs.jsonl").records, template, 256)
+        return dpo_train.reply_log_probs(model, made, CPU)[0].mean().item()
+
+    assert metrics()[0]["chosen_logp"] == pytest.approx(mean_chosen_logp("sft"), abs=1e-3)
+    assert mean_chosen_logp("sft") > mean_chosen_logp(tiny) + 1
+
+
+@pytest.mark.parametrize("prompt_length", [100, 500])
+def test_both_sides_fit_and_share_the_same_prompt_ids(instruction, prompt_length):
+    record = Record(" a" * prompt_length, " b" * 5, " c" * 300)
+    pair, was_cut = make_pair(record, instruction, max_length=128)
+    prompts = [side.input_ids[: -side.learned_tokens] for side in (pair.chosen, pair.rejected)]
+    assert was_cut
+    assert prompts[0] == prompts[1]
+    assert len(prompts[0]) == (100 if prompt_length == 100 else 64)
+    assert (pair.chosen.learned_tokens, pair.chosen.input_ids[-1]) == (6, 50256)
+    assert len(pair.rejected.input_ids) == 128
+    assert 50256 not in pair.rejected.input_ids
+
+
+def test_equal_sides_are_left_out_and_counted(instruction, capsys):
+    sides = [("a", "a"), (" a" * 50 + "b", " a" * 50 + "c"), ("a", "b")]
+    made = build_pairs([Record(ask("Q"), *both) for both in sides], instruction, max_length=32)
+    assert [pair.record.rejected for pair in made] == ["b"]
+    assert "left out 2 pairs" in capsys.readouterr().out
+
+
+def test_a_sampled_pair_keeps_its_ids_with_half_a_character(instruction, monkeypatch):
+    half = instruction.tokenizer.encode("🙂")[0]
+    replies = iter([[[64, half, 50256]], [[64, 64]]])  # "a", "a" would encode again as "aa"
+    monkeypatch.setattr("dpo_pairs.generate_replies", lambda *_: next(replies))
+    [pair] = build_pairs(sample_pairs(None, instruction, [Record(ask("Q"), "")]), instruction, 64)
+    assert pair.record.reply == "a\ufffd"
+    assert list(pair.chosen.labels[-4:]) == [-100, 64, half, 50256]
+    assert list(pair.rejected.labels[-3:]) == [-100, 64, 64]
+
+
+def test_an_edited_pair_is_encoded_from_its_text(instruction):
+    pair, _ = make_pair(Record(ask("Q"), "b", "a", ids=([64], [64])), instruction, 64)
+    assert list(pair.chosen.labels[-2:]) == [65, 50256]
+
+
+def test_pairs_are_sampled_for_training_prompts_with_the_flags_of_the_sft_run(tmp_path, tiny):
+    rows = [{"ask": f"Question {n}?", "tell": "Yes."} for n in range(30)]
+    flags = {"prompt_column": "ask", "response_column": "tell", "val_fraction": 0.4}
+    train_sft(write_jsonl(tmp_path / "d.jsonl", rows), max_steps=1, model=tiny, **flags)
+    train_dpo(max_new_tokens=8)
+    sft = read_run("checkpoints/sft")
+    for name, keys in (("pairs", sft.trained_on), ("held_out_pairs", sft.held_out)):
+        made = read_data_file(f"checkpoints/dpo/{name}.jsonl").records
+        assert {record.key for record in made} <= set(keys)
+    assert read_run("checkpoints/dpo").base == tiny
+
+
+def test_the_other_sources_choose_the_files_reply_or_the_best_score(tiny):
+    model, template = load(tiny)
+    records, scores = [Record(ask("Q"), "Mine.")], []
+    [pair] = sample_pairs(model, template, records, "data", max_new_tokens=8, seed=0)
+    assert pair.reply == "Mine." != pair.rejected
+
+    def length(prompt, reply):
+        scores.append(len(reply))
+        return len(reply)
+
+    [pair] = sample_pairs(
+        model, template, records, "best-of-n", num_samples=5, score=length, seed=0
+    )
+    assert len(scores) == 5
+    assert len(pair.reply) == max(scores) > min(scores) == len(pair.rejected)
+    assert score_reply("What is a heap?", "A heap is a tree.") == 0.75
+
+
+def test_create_preference_pairs_returns_texts(tiny):
+    model, template = load(tiny)
+    made = create_preference_pairs(
+        model, template.tokenizer, ["A", "B"], 3, max_new_tokens=6, seed=0
+    )
+    assert [pair["prompt"] for pair in made] == ["A", "B", "A"]
+    assert all(
+        set(p) == {"prompt", "chosen", "rejected"} and p["chosen"] != p["rejected"] for p in made
+    )
+
+
+def test_text_rows_cannot_make_pairs(tmp_path, tiny):
+    with pytest.raises(UserError, match="no prompt"):
+        train_dpo(tiny, "out", write_jsonl(tmp_path / "d.jsonl", [{"text": "Hi"}]), val_fraction=0)
+
+
+def test_the_shipped_pairs_differ_in_the_habit_and_not_in_length(instruction):
+    made = build_pairs(read_data_file(SHIPPED_PAIRS).records, instruction, 256)
+    assert all(re.search(ENDS_WITH_EXAMPLE, pair.record.reply) for pair in made)
+    assert not any(re.search(ENDS_WITH_EXAMPLE, pair.record.rejected) for pair in made)
+    assert not re.search(ENDS_WITH_EXAMPLE, "For example, a list. That is all.")
+    longer = sum(pair.chosen.learned_tokens > pair.rejected.learned_tokens for pair in made)
+    assert 0.45 < longer / len(made) < 0.55
