@@ -1,0 +1,171 @@
+"""Step 4: what changed? The base, SFT and DPO models side by side.
+
+Reads the checkpoints, and rows that neither step trained on. Writes reports/report.html,
+results.json and comparison.png.
+
+The one idea: no single figure can be trusted. Perplexity scores given replies and misses a model
+that never stops; generated replies show that, but are noisy. So we measure both, on the same rows
+for every model, and call a difference real only if it survives resampling those rows.
+"""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from data_loader import Batch, Example, fit, make_batch, make_example, tokenize
+from dpo_pairs import build_pairs
+from support.cli import run_script
+from support.comparison import Measured, RankedPair, compare
+from support.data_report import report_cuts
+from support.decoding import context_length, evaluating
+from support.devices import choose_machine
+from support.figures import Tally, mean_of, wins
+from support.lineup import Entrant, EvaluateSettings, Lineup, choose_lineup
+from support.models import Model, load_model
+from support.records import IGNORE, Record
+from support.report import publish
+from support.text_metrics import repetition, rouge_l
+from utils import Sampling, compute_token_log_probs, generate_replies
+
+TOKENS_PER_BATCH = 1024
+
+
+@torch.no_grad()
+def compute_perplexity(
+    model: Model, dataloader: Iterable[Batch], max_batches: int | None = 10
+) -> float:
+    """exp(mean loss per learned token): the model is as unsure as if it chose among this many."""
+    loss, tokens = 0.0, 0
+    with evaluating(model):
+        for batch in islice(dataloader, max_batches):
+            batch = {name: tensor.to(model.device) for name, tensor in batch.items()}
+            loss -= compute_token_log_probs(model, **batch).sum().item()
+            tokens += int((batch["labels"] != IGNORE).sum())
+    if not tokens:
+        raise ValueError("There is no labelled token to score. Pass at least one batch.")
+    return math.exp(loss / tokens)
+
+
+@torch.no_grad()
+def score(model: Model, examples: Sequence[Example]) -> list[list[float]]:
+    """The log-probability of each learned token of each example."""
+    longest = max((len(example.input_ids) for example in examples), default=1)
+    size = max(TOKENS_PER_BATCH // longest, 1)
+    scores = []
+    for start in range(0, len(examples), size):
+        batch = make_batch(examples[start : start + size], model.device)
+        rows = zip(compute_token_log_probs(model, **batch), batch["labels"], strict=True)
+        scores += [log_probs[labels != IGNORE].tolist() for log_probs, labels in rows]
+    return scores
+
+
+def loss_per_token(model: Model, entrant: Entrant, records: Sequence[Record]) -> Tally:
+    """Each record's summed loss and its number of learned tokens."""
+    cuts: Counter[str] = Counter()
+    rows = [fit(r, *tokenize(r, entrant.template), entrant.max_length, cuts) for r in records]
+    del cuts["windows"]  # they lose nothing
+    report_cuts(cuts, entrant.max_length)
+    scores = iter(score(model, [example for row in rows for example in row]))
+    log_probs = [[each for _ in row for each in next(scores)] for row in rows]
+    return [(-sum(row), len(row)) for row in log_probs]
+
+
+def measure(model: Model, entrant: Entrant, lineup: Lineup, settings: EvaluateSettings) -> Measured:
+    """Everything that needs only this one model."""
+    template, questions = entrant.template, lineup.questions
+    prompts = [record.prompt for record in questions]
+    greedy = Sampling(max_new_tokens=settings.max_new_tokens)
+    # Untruncated and at temperature 1, as only then do samples follow the model's distribution.
+    natural = Sampling(max_new_tokens=settings.max_new_tokens, temperature=1.0)
+    all_greedy = generate_replies(model, template, lineup.demo_prompts + prompts, greedy)
+    greedy_ids = all_greedy[len(lineup.demo_prompts) :]
+    sampled_ids = generate_replies(model, template, prompts, natural, settings.seed)
+    replies = [template.decode_reply(ids) for ids in greedy_ids]
+    samples = [template.decode_reply(ids) for ids in sampled_ids]
+    answers = [record.reply for record in questions]
+
+    result = Measured(entrant, greedy_ids=all_greedy, sampled_ids=sampled_ids)
+    result.tallies = {
+        "perplexity": loss_per_token(model, entrant, lineup.rows),
+        "stops": mean_of(template.has_stopped(ids) for ids in greedy_ids),
+        "length": mean_of(len(ids) - template.has_stopped(ids) for ids in greedy_ids),
+        "rouge_l_greedy": mean_of(map(rouge_l, replies, answers)),
+        "rouge_l_sampled": mean_of(map(rouge_l, samples, answers)),
+        "repetition": mean_of(map(repetition, replies)),
+        "habit": mean_of(bool(re.search(settings.habit, text, re.DOTALL)) for text in replies),
+        "general_perplexity": loss_per_token(model, entrant, lineup.general_text),
+    }
+
+    # Kept for the reference to score in its turn: the samples, then each pair's two sides.
+    context = context_length(model.config)
+    for prompt, reply in zip(prompts, sampled_ids, strict=True):
+        prompt_ids = greedy.fit_prompt(template.encode_prompt(prompt), context)
+        result.sequences.append(
+            make_example(prompt_ids + reply, [IGNORE] * len(prompt_ids) + reply)
+        )
+    for pair in build_pairs(lineup.pairs, template, entrant.max_length):
+        result.pair_records.append(pair.record)
+        result.sequences += [pair.chosen, pair.rejected]
+    result.log_probs = score(model, result.sequences)
+    chosen = result.log_probs[len(prompts) :: 2]
+    result.tally_pairs("chosen_perplexity", [(-sum(side), len(side)) for side in chosen], lineup)
+    return result
+
+
+def relate(result: Measured, reference_log_probs: list[list[float]], lineup: Lineup) -> None:
+    """The figures that ask how far each token has moved from the reference."""
+    moves = [
+        [ours - theirs for ours, theirs in zip(*both, strict=True)]
+        for both in zip(result.log_probs, reference_log_probs, strict=True)
+    ]
+    samples = len(result.sampled_ids)
+    # KL(model || reference) is the mean of log model - log reference over the model's own samples.
+    result.tallies["kl"] = mean_of(map(sum, moves[:samples]))
+    # A pair is ranked correctly if its chosen side gained more than its rejected side did.
+    for index, record in enumerate(result.pair_records):
+        sides = slice(samples + 2 * index, samples + 2 * index + 2)
+        result.ranked.append(RankedPair(record, result.sequences[sides], moves[sides]))
+    correct = mean_of(wins(pair.margin, 0) for pair in result.ranked)
+    result.tally_pairs("preference_accuracy", correct, lineup)
+
+
+def main(settings: EvaluateSettings) -> dict[str, Any]:
+    machine, lineup = choose_machine(settings), choose_lineup(settings)
+    settings.output_dir.mkdir(parents=True, exist_ok=True)
+
+    results = []
+    for entrant in lineup.entrants:
+        model = load_model(entrant.name, entrant.template, machine)
+        with machine.autocast():
+            results.append(measure(model, entrant, lineup, settings))
+        del model  # one model in memory at a time
+
+    reference = lineup.reference
+    model = load_model(reference.name, reference.template, machine, quiet=True)
+    for result in results:
+        if result.entrant is reference:
+            relate(result, result.log_probs, lineup)
+        elif result.entrant.reads_like(reference):
+            with machine.autocast():
+                relate(result, score(model, result.sequences), lineup)
+
+    summary = compare(results, lineup, settings)
+    publish(summary, results, settings.output_dir)
+    return summary
+
+
+def evaluate_models(jsonl_path: str | Path | None = None, **options: Any) -> dict[str, Any]:
+    """Run this step from Python. Returns what results.json holds. `options` takes any flag."""
+    options["output_dir"] = Path(options.get("output_dir", EvaluateSettings.output_dir))
+    options["models"] = [str(name) for name in options.get("models", ())]
+    return main(EvaluateSettings(data=Path(jsonl_path) if jsonl_path else None, **options))
+
+
+if __name__ == "__main__":
+    run_script(main, EvaluateSettings, __doc__)

@@ -1,0 +1,175 @@
+"""Step 4: the figures, their intervals and the report."""
+
+import json
+import math
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import load, load_plainly, read_jsonl, save_tiny, small_tokenizer, write_jsonl
+
+from data_loader import create_dataloader
+from dpo_train import train_dpo
+from evaluate import compute_perplexity, evaluate_models
+from sft_train import train_sft
+from support.figures import difference, estimate, mean_of
+from support.runs import read_run
+from support.text_metrics import repetition, rouge_l
+
+MARKUP = "<img src=x onerror=\"document.title='run'\"></div><script>document.title='run'</script>"
+
+
+@pytest.fixture(autouse=True)
+def _short_general_text(tmp_path, monkeypatch):
+    rows = [{"text": f"It rained for {n} days."} for n in range(12)]
+    monkeypatch.setattr("support.lineup.GENERAL_TEXT", write_jsonl(tmp_path / "text.jsonl", rows))
+
+
+def value(summary, model, figure):
+    return summary["models"][model]["figures"][figure]["value"]
+
+
+def test_rouge_l_and_repetition_on_paper():
+    # "the cat on mat" is common: 4 of 6 and 4 of 5 words.
+    assert rouge_l("The cat sat on the mat.", "the cat on a mat") == pytest.approx(8 / 11)
+    assert rouge_l("b a", "a b") == 0.5
+    assert rouge_l("", "a") == rouge_l("", "") == 0
+    assert repetition("a b c a b c a") == pytest.approx(2 / 5)
+    assert repetition("a b") == 0
+
+
+def test_the_bootstrap_interval_of_a_mean_is_the_textbook_one():
+    values = np.random.default_rng(1).normal(5, 2, size=400)
+    found, half = estimate(mean_of(values)), 1.96 * values.std() / 20
+    assert found["value"] == pytest.approx(values.mean())
+    assert found["high"] - found["low"] == pytest.approx(2 * half, rel=0.08)
+
+
+def test_pairing_finds_a_small_steady_gain_among_very_different_rows():
+    values = np.arange(50.0)
+    change = difference(mean_of(values), mean_of(values + 0.1))
+    assert list(change.values()) == pytest.approx([0.1, 0.1, 0.1])
+
+
+def test_perplexity_weighs_tokens_not_batches(facts, lively):
+    model, tokenizer = load_plainly(lively), load(lively)[1].tokenizer
+    [batch] = create_dataloader(facts, tokenizer, batch_size=8)
+    logits = model(batch["input_ids"]).logits
+    expected = math.exp(torch.nn.functional.cross_entropy(logits.mT, batch["labels"]).item())
+    loader = create_dataloader(facts, tokenizer, batch_size=3, shuffle=False)
+    assert compute_perplexity(model, loader, None) == pytest.approx(expected, rel=1e-4)
+    assert compute_perplexity(model, loader, 1) != pytest.approx(expected, rel=1e-2)
+
+
+def test_the_report_agrees_with_what_training_measured(pairs, tiny):
+    train_sft(pairs, learning_rate=3e-3, max_steps=30, model=tiny, val_fraction=0.3)
+    summary = evaluate_models(max_new_tokens=16)
+    assert list(summary["models"]) == ["base", "SFT"]
+    assert "DPO has not been run" in summary["warnings"][0]
+
+    train_dpo(learning_rate=1e-3, max_steps=5)
+    summary = evaluate_models(max_new_tokens=16)
+    assert summary == json.loads(Path("reports/results.json").read_text())
+    assert (summary["warnings"], summary["reference"]) == ([], "SFT")
+    assert summary["rows"] == len(read_run("checkpoints/sft").held_out)
+    sft, dpo = (read_jsonl(Path(f"checkpoints/{n}/metrics.jsonl"))[-1] for n in ("sft", "dpo"))
+    assert value(summary, "SFT", "perplexity") == pytest.approx(math.exp(sft["val_loss"]), rel=1e-4)
+    assert value(summary, "DPO", "preference_accuracy") == pytest.approx(dpo["val_accuracy"])
+    assert value(summary, "SFT", "kl") == 0 < value(summary, "base", "kl")
+    assert value(summary, "SFT", "stops") == 1
+    assert summary["differences"][0]["figures"]["perplexity"]["reading"] == "better"
+    assert summary["replies"][0]["prompt"] == "Explain what a pure function is."
+
+    train_sft(pairs, max_steps=1, model=tiny, val_fraction=0.3)
+    assert "started from an earlier sft" in evaluate_models(max_new_tokens=2)["warnings"][0]
+
+
+def test_kl_matches_the_exact_sum_for_one_token_replies(tmp_path, tiny):
+    other = save_tiny(tmp_path / "other", initializer_range=0.2)
+    data = write_jsonl(tmp_path / "d.jsonl", [{"instruction": "Q", "response": "A"}] * 1000)
+    summary = evaluate_models(data, models=[tiny, other], max_new_tokens=1, max_rows=1000)
+    ids = torch.tensor([load(tiny)[1].tokenizer.encode("### Instruction:\nQ\n\n### Response:\n")])
+    p, q = (load_plainly(name)(ids).logits[0, -1].log_softmax(-1) for name in (other, tiny))
+    exact = (p.exp() * (p - q)).sum().item()
+    standard_error = ((p.exp() * (p - q - exact) ** 2).sum().item() / 1000) ** 0.5
+    assert exact > 10 * standard_error
+    assert value(summary, "other", "kl") == pytest.approx(exact, abs=3 * standard_error)
+
+
+def test_a_model_compared_with_itself_shows_no_difference(pairs, lively):
+    summary = evaluate_models(pairs, models=[lively, lively], max_new_tokens=6, max_rows=20)
+    [changes] = summary["differences"]
+    assert len(changes["figures"]) == 11
+    for change in changes["figures"].values():
+        assert change == {"value": 0, "low": 0, "high": 0, "reading": "no difference"}
+
+
+def test_it_warns_of_trained_rows_other_tokenizers_and_length(tmp_path, facts, tiny):
+    train_sft(facts, "sft", max_steps=1, model=tiny, val_fraction=0)
+    other = save_tiny(tmp_path / "other", tokenizer=small_tokenizer(300))
+    rows = [
+        {"prompt": f"Q{n}", "chosen": "~" * (9 if n else 1), "rejected": "^^"} for n in range(4)
+    ]
+    pairs = write_jsonl(tmp_path / "p.jsonl", rows)
+    summary = evaluate_models(facts, models=["sft", other], pairs=pairs, max_new_tokens=2)
+    assert "8 of the 8 rows from facts.jsonl were trained on" in summary["warnings"][0]
+    assert "different tokenizers" in summary["warnings"][1]
+    changes = summary["differences"][0]["figures"]
+    assert changes["perplexity"]["reading"] == "not comparable"
+    assert "kl" not in changes
+    assert summary["pairs"]["pick_the_longer"]["value"] == 0.75
+    assert summary["pairs"]["chosen_length"]["value"] == 8
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2"])
+def test_other_architectures_go_through_every_step(tmp_path, facts, kind):
+    base = save_tiny(tmp_path / "base", kind)
+    train_sft(
+        facts,
+        learning_rate=1e-2,
+        max_steps=10,
+        model=base,
+        val_data=write_jsonl(
+            tmp_path / "v.jsonl", [{"question": "What is a list?", "answer": "The oldest item."}]
+        ),
+    )
+    train_dpo(max_steps=2, max_new_tokens=8)
+    summary = evaluate_models(max_new_tokens=4)
+    assert summary["data"] == "v.jsonl"
+    assert value(summary, "SFT", "perplexity") < value(summary, "base", "perplexity")
+
+
+def test_the_page_works_offline_in_a_browser_and_markup_stays_text(tmp_path, tiny):
+    playwright = pytest.importorskip("playwright.sync_api")
+    browser_path = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
+    if not browser_path and not os.environ.get("CI"):
+        pytest.skip("no Chromium on PATH")
+    rows = [{"prompt": f"{n}{MARKUP}", "chosen": MARKUP, "rejected": "x" * 99} for n in range(6)]
+    data = write_jsonl(tmp_path / "d.jsonl", rows)
+    train_dpo(tiny, "dpo", data, max_steps=1, val_fraction=0)
+    evaluate_models(models=[tiny, "dpo"], max_new_tokens=4)
+
+    with playwright.sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=browser_path).new_page(offline=True)
+        requests = []
+        page.on("request", lambda request: requests.append(request.url))
+        url = Path("reports/report.html").resolve().as_uri()
+        page.goto(url)
+        assert [each for each in requests if not each.startswith("data:")] == [url]
+        assert page.locator("script, img[onerror]").count() == 0
+        assert MARKUP in page.inner_text("#replies")
+        assert page.locator("#pairs .reply").first.inner_text() == MARKUP + "<|endoftext|>"
+        assert page.evaluate("document.images[0].naturalWidth") > 0
+        assert (
+            page.evaluate(
+                "new Set([...document.querySelectorAll('#pairs .reply span')]"
+                ".map(span => getComputedStyle(span).backgroundColor)).size"
+            )
+            > 1
+        )
+        for width in (1280, 360):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") <= width

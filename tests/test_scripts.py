@@ -1,0 +1,115 @@
+"""The scripts as commands: mistakes, machines and what a model's folder may do."""
+
+import json
+import pickle
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import load, save_tiny
+
+from support.devices import choose_machine, has_bf16
+from support.errors import UserError
+from support.hub import model_folder
+from support.reading import PROJECT
+from support.runs import read_run
+from support.settings import GPT2, MachineSettings
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("sft_train.py --data nowhere.jsonl", "nowhere.jsonl does not exist"),
+        ("sft_train.py --data empty.jsonl", "empty.jsonl is empty"),
+        ("sft_train.py --data broken.jsonl", "broken.jsonl, line 2: not valid JSON"),
+        ("sft_train.py --batch-size 0", "--batch-size is 0. Make it 1 or more"),
+        ("sft_train.py --learning-rate nan", "--learning-rate is nan"),
+        ("sft_train.py --val-fraction 1", "--val-fraction is 1.0"),
+        ("sft_train.py --device cuda", "--device cuda is not available"),
+        ("sft_train.py --precision bf16", "no bf16 instructions"),
+        ("sft_train.py --model {tiny} --max-length 2000", "reads 1024 tokens"),
+        ("sft_train.py --model {tiny} --output-dir empty.jsonl", "is a file"),
+        ("sft_train.py --model {tiny} --template model", "has no chat template"),
+        ("dpo_train.py", "Run sft_train.py first"),
+        ("dpo_train.py --loss ipo --label-smoothing 0.1", "does not apply"),
+        ("evaluate.py", "Run sft_train.py first"),
+        ("evaluate.py --habit (", "no regular expression"),
+        ("generate.py --model checkpoints/dpo", "Run dpo_train.py first"),
+        ("generate.py --top-p 0", "--top-p is 0.0"),
+        ("data_loader.py --model {tiny} --row 9999", "--row is 9999"),
+    ],
+)
+def test_a_mistake_gets_one_line_before_any_model_loads(monkeypatch, tiny, command, message):
+    Path("empty.jsonl").touch()
+    Path("broken.jsonl").write_text('{"text": "fine"}\n{"text": \n')
+    monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", pytest.fail)
+    monkeypatch.setattr("sys.argv", [word.format(tiny=tiny) for word in command.split()])
+    with pytest.raises(SystemExit, match=message) as stop:
+        runpy.run_path(str(PROJECT / sys.argv[0]), run_name="__main__")
+    assert "\n" not in stop.value.code
+
+
+def test_a_bad_file_exits_non_zero_without_a_traceback_or_transformers():
+    command = [sys.executable, "-X", "importtime", PROJECT / "sft_train.py", "--data", "no.jsonl"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 1
+    assert done.stderr.splitlines()[-1].startswith("Error: no.jsonl does not exist")
+    assert "Traceback" not in done.stderr
+    assert "| transformers\n" not in done.stderr
+    assert "| matplotlib\n" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("cuda", "mps", "device"), [(True, True, "cuda"), (False, True, "mps"), (False, False, "cpu")]
+)
+def test_the_device_is_cuda_then_mps_then_cpu(monkeypatch, cuda, mps, device):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: cuda)
+    monkeypatch.setattr("torch.backends.mps.is_available", lambda: mps)
+    assert choose_machine(MachineSettings()).device.type == device
+
+
+@pytest.mark.parametrize(("feature", "bf16"), [("avx2", False), ("avx512_bf16", True)])
+def test_bf16_is_used_only_where_the_cpu_has_it(monkeypatch, feature, bf16):
+    monkeypatch.setattr("support.devices.has_bf16", has_bf16)
+    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {feature: True})
+    assert choose_machine(MachineSettings()).bf16 == bf16
+    assert not choose_machine(MachineSettings(precision="fp32")).bf16
+
+
+def test_a_cached_model_needs_no_network(gpt2_tokenizer, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", pytest.fail)
+    assert (model_folder(GPT2) / "config.json").is_file()
+
+
+class Trap:
+    def __reduce__(self):
+        return open, ("ran", "w")
+
+
+def test_no_code_from_a_models_folder_runs():
+    folder = Path(save_tiny("pickled"))
+    (folder / "model.safetensors").unlink()
+    torch.save({"weight": Trap()}, folder / "pytorch_model.bin", pickle_module=pickle)
+    with pytest.raises(UserError, match="does not load"):
+        load(folder)
+
+    folder = Path(save_tiny("custom"))
+    (folder / "own.py").write_text("open('ran', 'w')")
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match="does not load"):
+        load(folder)
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("{", "damaged"), ('{"format_version": 1}', "damaged"), ('{"format_version": 99}', "newer")],
+)
+def test_an_unreadable_run_file_is_named(content, message):
+    Path(save_tiny("run"), "run.json").write_text(content)
+    with pytest.raises(UserError, match=message):
+        read_run("run")
