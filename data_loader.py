@@ -80,8 +80,8 @@ def tokenize(record: Record, template: Template) -> tuple[list[int], list[int]]:
 
 
 def prompt_overflow(prompt_length: int, reply_length: int, max_length: int) -> int:
-    """Tokens to drop from a prompt's start: none, unless it leaves the reply no room at all."""
-    if prompt_length < max_length:
+    """Tokens to drop from a prompt's start: none, unless it leaves the reply hardly any room."""
+    if prompt_length + min(reply_length, math.ceil(max_length / 8)) <= max_length:
         return 0
     return prompt_length - max_length + min(reply_length, max_length // 2)
 

@@ -9,6 +9,7 @@ from support.figures import (
     FIGURES,
     MIN_ROWS,
     Tally,
+    by_prompt,
     counted_rows,
     difference,
     estimate,
@@ -56,6 +57,12 @@ class Measured:
 
 def compare(results: list[Measured], lineup: Lineup, settings: EvaluateSettings) -> dict[str, Any]:
     """The content of results.json."""
+    scored_on = {"perplexity": lineup.rows, "general_perplexity": lineup.general_text}
+    scored_on |= dict.fromkeys(("chosen_perplexity", "preference_accuracy"), lineup.pairs)
+    for result in results:
+        for name, tally in result.tallies.items():
+            records = scored_on.get(name, lineup.questions)
+            result.tallies[name] = by_prompt(tally, [record.key for record in records])
     models = {
         result.entrant.label: {
             "model": result.entrant.name,
@@ -140,11 +147,12 @@ def _describe_pairs(results: list[Measured]) -> dict[str, Any] | None:
     chosen, rejected = lengths[::2], lengths[1::2]
     if not chosen:
         return None
+    keys = [record.key for record in last.pair_records]
     return {
         "count": len(chosen),
-        "chosen_length": estimate(mean_of(chosen)),
-        "rejected_length": estimate(mean_of(rejected)),
-        "pick_the_longer": estimate(mean_of(map(wins, chosen, rejected))),
+        "chosen_length": estimate(by_prompt(mean_of(chosen), keys)),
+        "rejected_length": estimate(by_prompt(mean_of(rejected), keys)),
+        "pick_the_longer": estimate(by_prompt(mean_of(map(wins, chosen, rejected)), keys)),
     }
 
 

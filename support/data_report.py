@@ -13,7 +13,7 @@ from support.records import IGNORE, Record, prompt_text
 from support.tokenizer import Tokenizer
 
 _CUTS = {
-    "prompt": "the prompt is too long, so it loses its start",
+    "prompt": "the prompt leaves the reply no room, so it loses its start",
     "reply": "the reply is cut short, and gets no end token",
     "windows": "the text is split into consecutive windows, and nothing is lost",
 }
@@ -70,8 +70,12 @@ def show_oddities(records: Sequence[Record], tokenizer: Tokenizer) -> None:
 def export(
     examples: Iterable[tuple[Sequence[int], Sequence[int]]], path: Path, source: Path
 ) -> None:
-    if path.exists() and path.samefile(source):
-        raise UserError(f"--export would overwrite the data in {path}. Choose another name.")
+    if path.is_file():  # only an earlier export may be replaced
+        with path.open("rb") as earlier:
+            if path.samefile(source) or earlier.read(12) not in (b"", b'{"input_ids"'):
+                raise UserError(
+                    f"--export would overwrite the data in {path}. Choose another name."
+                )
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", encoding="utf-8") as file:
         for input_ids, labels in examples:

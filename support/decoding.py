@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from support.head import centred_slices, compute_dtype
+from support.matmul import fast_products, product
 from support.packing import is_packed, transformer_body
 
 MAX_ROWS = 128
@@ -75,19 +76,20 @@ class Decoder:
     def next_logits(self) -> Tensor:
         """[rows, vocab], in fp32."""
         positions = (self.mask.cumsum(dim=1) - 1).clamp(min=0)
-        output = (transformer_body(self.model) if self.head else self.model)(
-            input_ids=self.unread,
-            attention_mask=self.mask,
-            position_ids=positions[:, -self.unread.shape[1] :],
-            cache=self.cache,
-            use_cache=self.use_cache,
-            **self.options,
-        )
+        with fast_products(self.head[0]) if self.head else nullcontext():
+            output = (transformer_body(self.model) if self.head else self.model)(
+                input_ids=self.unread,
+                attention_mask=self.mask,
+                position_ids=positions[:, -self.unread.shape[1] :],
+                cache=self.cache,
+                use_cache=self.use_cache,
+                **self.options,
+            )
         self.cache = output.cache if self.use_cache else None
         if not self.head:
             return output.logits[:, -1].float()
         hidden = output.last_hidden_state[:, -1].to(self.head[0].dtype)
-        return torch.cat([hidden @ part.T for part in self.head], dim=1).float()
+        return torch.cat([product(hidden, part.T) for part in self.head], dim=1).float()
 
     def append(self, tokens: Tensor, keep: list[int]) -> None:
         """Add a token to each row, and go on with only the rows in `keep`."""

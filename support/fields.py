@@ -15,7 +15,6 @@ _ROLES = {
 }
 _TOOL_ROLES = ("tool", "function", "function_call", "observation")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 
 
 def is_blank(value: Any) -> bool:
@@ -87,12 +86,15 @@ def refuse_tools(row: Row) -> None:
 
 
 def is_transcript(value: Any) -> bool:
-    return isinstance(value, str) and value.lstrip().startswith("Human:")
+    return (
+        isinstance(value, str) and value.lstrip().startswith("Human:") and "\nAssistant:" in value
+    )
 
 
 def transcript_turns(text: str) -> tuple[Turn, ...]:
-    """Turns of a 'Human: ... Assistant: ...' transcript."""
-    parts = _SPEAKER.split(text)[1:]
+    """The turns of a 'Human: ... Assistant: ...' transcript that ends with a bare 'Assistant:'."""
+    gap = "\n\n" if text.rstrip().endswith("\n\nAssistant:") else "\n\n?"
+    parts = re.split(rf"(?:^\s*|{gap})(Human|Assistant): ?", text)[1:-2]
     return tuple(
         Turn(_ROLES[who.lower()], said) for who, said in zip(parts[::2], parts[1::2], strict=True)
     )

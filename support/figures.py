@@ -4,7 +4,7 @@ A figure is a ratio of two sums over rows, such as loss over tokens. Its interva
 bootstrap: draw as many rows with replacement, recompute, repeat, and keep the middle 95%.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypedDict
 
 import numpy as np
@@ -55,6 +55,15 @@ def mean_of(values: Iterable[float]) -> Tally:
 
 def wins(first: float, second: float) -> float:
     return 0.5 if first == second else float(first > second)
+
+
+def by_prompt(tally: Tally, keys: Sequence[str]) -> Tally:
+    """Rows with one prompt get one reply, so they are no independent draws. Add them up."""
+    sums: dict[str, tuple[float, float]] = {}
+    for key, (above, below) in zip(keys, tally, strict=True):
+        so_far = sums.get(key, (0, 0))
+        sums[key] = (so_far[0] + above, so_far[1] + below)
+    return list(sums.values())
 
 
 def counted_rows(tally: Tally) -> int:

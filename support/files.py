@@ -20,6 +20,7 @@ Rows = Iterator[tuple[int, Row | RowError]]  # a row, or its fault, with the lin
 
 _TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters. Split it"
 _TOO_DEEP = f"the row nests deeper than the limit of {MAX_NESTING} levels. Flatten it"
+_TURNS_IN_A_CELL = re.compile(r"""\[\s*\{\s*['"](role|content|from)['"]\s*:""")
 _SPACE = re.compile(r"\s*")
 
 
@@ -48,14 +49,17 @@ def read_text(path: Path) -> str:
 
 
 def read_rows(path: Path, text: str) -> Rows:
-    if is_table(path):
+    if is_table(path, text):
         return _table_rows(path, text)
     if re.match(r'\s*(\[|\{\s*\n|\{\s*"[^"\n]*"\s*:\s*\[\s*\n)', text):
         return _json_document_rows(path, text)
     return _json_line_rows(text)
 
 
-def is_table(path: Path) -> bool:
+def is_table(path: Path, text: str) -> bool:
+    """Spreadsheets save tab-separated text as .txt. A row of short names gives it away."""
+    if path.suffix.lower() == ".txt":
+        return bool(re.match(r"(\w[\w -]{0,30}\t)+\w[\w -]{0,30}\n[^\n]*\t", text[:10_000]))
     return path.suffix.lower() in (".csv", ".tsv")
 
 
@@ -158,13 +162,21 @@ def _json_document_rows(path: Path, text: str) -> Rows:
         raise UserError(f"{path}, line {where}: {_json_fault(error)}.") from None
 
 
+def _quoted_cell(cell: re.Match[str]) -> str:
+    as_is = '"' not in cell[0] or re.fullmatch(r' ?"(?:[^"]|"")*+"', cell[0])
+    return cell[0] if as_is else '"' + cell[0].replace('"', '""') + '"'
+
+
 def _table_rows(path: Path, text: str) -> Rows:
     first = text.lstrip().partition("\n")[0]
     if hint := re.fullmatch("sep=(.)", first):  # a line that Excel reads as the separator
         separator, text = hint[1], text.replace(first, "", 1)
     else:
         unquoted = re.sub('"[^"]*"', "", first)
-        separator = max("\t,;" if path.suffix.lower() == ".tsv" else ",;\t", key=unquoted.count)
+        separator = max(",;\t" if path.suffix.lower() == ".csv" else "\t,;", key=unquoted.count)
+    if separator == "\t" and len({line.count("\t") for line in text.split("\n") if line}) == 1:
+        # One row to a line. Programs write these with no quoting, so a stray quote is only text.
+        text = re.sub(r"[^\t\n]+", _quoted_cell, text)
     csv.field_size_limit(MAX_ROW_CHARS)
     spaced = separator + " " in first
     reader = csv.reader(
@@ -184,6 +196,8 @@ def _table_rows(path: Path, text: str) -> Rows:
                     raise UserError(f"{path}, line {line}: two columns share a name. Rename one.")
             elif sum(map(len, cells)) > MAX_ROW_CHARS:
                 yield line, RowError(_TOO_LONG)
+            elif any(_TURNS_IN_A_CELL.match(cell) for cell in cells):
+                yield line, RowError("a cell holds a list of turns. Save the data as JSON Lines")
             elif any(cell.strip() for cell in cells[len(header) :]):
                 fault = (
                     f"{len(cells)} cells, but the header has {len(header)}. Quote cells that hold "

@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from support.packing import pack, packed_hidden_states
+from support.matmul import fast_products, product
+from support.packing import pack, packed_hidden_states, usual_size
 
 SLICE = 2048  # vocabulary entries at a time
 KEEP_LOGITS = 64_000_000  # with more logits than this, the backward pass computes them again
@@ -36,10 +38,13 @@ def centred_slices(weight: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
 
 def packed_log_probs(model: Any, input_ids: Tensor, labels: Tensor, learned: Tensor) -> Tensor:
     """log p(label) at the learned positions and 0 elsewhere: [batch, time]."""
+    time = input_ids.shape[1]
     packing = pack(input_ids, learned)
-    hidden = packed_hidden_states(model, input_ids, packing)
-    slots, rows = packing.slot[learned].unique(return_inverse=True)
     weight = model.get_output_embeddings().weight
+    with fast_products(weight):
+        hidden = packed_hidden_states(model, packing)
+    slots, rows = packing.slot[:, :time][learned].unique(return_inverse=True)
+    slots = F.pad(slots, (0, usual_size(len(slots)) - len(slots)))
     dtype = compute_dtype(weight)
     with torch.autocast(weight.device.type, enabled=False):
         picked = _LogProbs.apply(
@@ -60,7 +65,7 @@ class _LogProbs(torch.autograd.Function):
         picked = hidden.new_zeros(len(labels), dtype=torch.float32)
         totals, ctx.kept = [], []
         for index, part in enumerate(centred_slices(weight, dtype)):
-            logits = hidden @ part.T  # [tokens, slice]
+            logits = product(hidden, part.T)  # [tokens, slice]
             here = labels // SLICE == index
             picked[here] = logits[rows[here], labels[here] % SLICE].float()
             totals.append(logits.float().logsumexp(dim=1))
@@ -78,13 +83,13 @@ class _LogProbs(torch.autograd.Function):
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for index, part in enumerate(centred_slices(weight, hidden.dtype)):
-            logits = kept[index] if kept else hidden @ part.T
+            logits = kept[index] if kept else product(hidden, part.T)
             # d log p(label) / d logits = onehot(label) - softmax(logits)
             grad_logits = (logits - log_total[:, None]).exp_().mul_(-row_grad[:, None])
             here = labels // SLICE == index
             grad_logits.index_put_((rows[here], labels[here] % SLICE), grad[here], accumulate=True)
             grad_logits = grad_logits.to(hidden.dtype)
-            grad_hidden += grad_logits @ part
+            grad_hidden += product(grad_logits, part)
             if grad_weight is not None:
-                grad_weight[index * SLICE : (index + 1) * SLICE] = grad_logits.T @ hidden
+                grad_weight[index * SLICE : (index + 1) * SLICE] = product(grad_logits.T, hidden)
         return grad_hidden, grad_weight, None, None, None

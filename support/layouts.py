@@ -25,7 +25,7 @@ QUESTION = ("instruction", "question", "prompt", "query", "input")
 REPLY = ("response", "output", "answer", "completion")
 CHOSEN = ("chosen", "preferred_output", "chosen_response")
 REJECTED = ("rejected", "non_preferred_output", "rejected_response")
-CONTEXT = ("input", "context")
+CONTEXT = ("input", "context", "passage")
 SYSTEM = ("system", "system_prompt", "system_message")
 
 _FORMATTED = re.compile(r"### Instruction:\n(.*)\n\n### Response:\n", re.DOTALL)
@@ -57,6 +57,16 @@ class RowReader:
                 raise UnknownLayoutError(f'"{name}" is missing. Fill it in')
 
     def records(self) -> list[Record]:
+        # A file merged from several layouts has nulls for the keys of the others.
+        whole = self.row
+        self.row = {key: value for key, value in whole.items() if value is not None}
+        try:
+            return self._records()
+        except UnknownLayoutError:
+            self.row = whole  # so that the error can name the field that is null
+            return self._records()
+
+    def _records(self) -> list[Record]:
         refuse_tools(self.row)
         row, columns = self.row, self.columns
         if not columns.response and (columns.chosen or self._has(CHOSEN) or self._has(REJECTED)):
@@ -103,7 +113,7 @@ class RowReader:
         """The system prompt, then any earlier exchanges given as `history`."""
         system = "\n\n".join(self._extras(SYSTEM + (("context",) if with_context else ())))
         turns = [Turn("system", system)] if system else []
-        if "history" in self.row and not is_blank(history := self._take("history")):
+        if self._find(("history",)) and not is_blank(history := self._take("history")):
             if not isinstance(history, list) or not all(
                 isinstance(exchange, list) and len(exchange) == 2 for exchange in history
             ):
@@ -124,8 +134,8 @@ class RowReader:
         if is_blank(value) and name == "instruction" and not is_blank(self.row.get("input")):
             return self._prompt("input")  # some Alpaca files put the whole question there
         text = as_text(value, name)
-        if is_transcript(text) and text.rstrip().endswith("Assistant:"):
-            return self._preamble(with_context=True) + transcript_turns(text)[:-1]
+        if is_transcript(text) and text.rstrip().endswith("\nAssistant:"):
+            return self._preamble(with_context=True) + transcript_turns(text)
         if formatted := _FORMATTED.fullmatch(text):  # do not wrap it a second time
             text = formatted[1]
         # Where a row has an instruction and a question, the question is its input.
@@ -190,28 +200,33 @@ class RowReader:
             self.columns.rejected or self._find(REJECTED) or "rejected",
         )
         values = [self.row.get(name) for name in names]
-        whole = all(isinstance(value, list) and len(value) > 1 for value in values)
         transcripts = all(is_transcript(value) for value in values)
         given = self.columns.prompt or self._find(TURNS + QUESTION)
         if transcripts or (not given and all(isinstance(value, str) for value in values)):
             texts = [as_reply(self._take(name), name) for name in names]
             prompt, chosen, rejected = _part_texts(texts[0], texts[1], transcripts)
             if isinstance(prompt, str):
+                others = self.row.keys() - {*self.used, *SYSTEM, "context"}
+                if any(isinstance(v := self.row[key], str) and " " in v.strip() for key in others):
+                    raise UnknownLayoutError(
+                        'the pair has no "prompt", but has other text. Rename it'
+                    )
                 before = [turn.text for turn in self._preamble(with_context=True)]
                 return Record("\n\n".join([*before, prompt]), chosen, rejected)
             return Record(self._preamble(with_context=True) + prompt, chosen, rejected)
 
         prompt = ()
-        if given and not (whole and (given in TURNS or self._restates(given, values[0]))):
+        (earlier, chosen), (other, rejected) = (self._side(name) for name in names)
+        restated = any(turn.role == "user" for turn in earlier)  # the sides are whole conversations
+        if given and not (restated and isinstance(self.row[given], str)):
             verbatim = "verbatim" in self.row and self._take("verbatim") is True
             prompt = self._prompt(given, verbatim)
-        (earlier, chosen), (other, rejected) = (self._side(name) for name in names)
         if earlier != other:
             raise RowError(
                 f'"{names[0]}" and "{names[1]}" differ before their last turn. Give both one prompt'
             )
-        if earlier and not isinstance(prompt, str):
-            prompt = (prompt or self._preamble(with_context=True)) + earlier
+        if not isinstance(prompt, str):
+            prompt = _joined(prompt or self._preamble(with_context=True), earlier, chosen)
         if not prompt and not given:
             raise RowError('the pair has no prompt. Add a "prompt"')
         ids = None
@@ -219,14 +234,6 @@ class RowReader:
             first, second = (as_ids(self._take(n), n) for n in ("chosen_ids", "rejected_ids"))
             ids = (first, second)
         return Record(prompt, chosen, rejected, ids=ids)
-
-    def _restates(self, given: str, side: object) -> bool:
-        """Whether a whole conversation already holds the prompt that stands beside it."""
-        turns, value = as_turns(side, "chosen"), self.row[given]
-        if isinstance(value, list):
-            prompt = as_turns(value, given)
-            return turns[: len(prompt)] == prompt
-        return any(turn.role == "user" for turn in turns)
 
     def _side(self, name: str) -> tuple[tuple[Turn, ...], str]:
         """One side of a pair: the turns before its reply, and the reply."""
@@ -239,16 +246,27 @@ class RowReader:
         return turns[:-1], turns[-1].text
 
 
+def _joined(given: tuple[Turn, ...], earlier: tuple[Turn, ...], chosen: str) -> tuple[Turn, ...]:
+    """A pair's prompt and the turns that its sides start with, with nothing said twice."""
+    if given and given[-1] == Turn("assistant", chosen):
+        given = given[:-1]
+    system = given[:1] if given and given[0].role == "system" else ()
+    if earlier[:1] and earlier[0].role == "system":
+        system, earlier = tuple(dict.fromkeys((*system, earlier[0]))), earlier[1:]
+    rest = given[1:] if given and given[0].role == "system" else given
+    return system + (earlier if earlier[: len(rest)] == rest else rest + earlier)
+
+
 def _part_texts(chosen: str, rejected: str, transcripts: bool) -> tuple[Prompt, str, str]:
     """Split two texts into the prompt that they both start with and two replies."""
     shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (these are not paths)
     prompt: Prompt
     if transcripts:
-        marker = "\n\nAssistant:"
+        marker = "\n\nAssistant:" if "\n\nAssistant:" in shared else "\nAssistant:"
         if marker not in shared:
             raise RowError('"chosen" and "rejected" share no "Assistant:" marker. Add one to both')
         end = shared.rindex(marker) + len(marker)
-        prompt = transcript_turns(shared[:end])[:-1]
+        prompt = transcript_turns(shared[:end])
         chosen, rejected = chosen[end:].removeprefix(" "), rejected[end:].removeprefix(" ")
     else:
         # Part after a line break or before a space, never inside a word, and leave both a reply.

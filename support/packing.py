@@ -24,6 +24,7 @@ SHORT_ROW = 256  # up to here, two plain products beat the CPU's fused attention
 
 
 class Packing(NamedTuple):
+    tokens: Tensor  # [packed]
     slot: Tensor  # [batch, time]: where each token lies in the packed row
     origin: Tensor  # [packed]: where each packed token first stood, in the flattened batch
 
@@ -60,25 +61,33 @@ def transformer_body(model: Any) -> Any:
     return (model.get_base_model() if hasattr(model, "peft_config") else model).base_model
 
 
+def usual_size(size: int, step: int = 16) -> int:
+    """Round up a little. The CPU's bf16 library compiles, and keeps, code for each new shape."""
+    step = max(step, 2 ** size.bit_length() // 32)
+    return -(-size // step) * step
+
+
 def pack(input_ids: Tensor, learned: Tensor) -> Packing:
-    time = input_ids.shape[1]
+    time = usual_size(input_ids.shape[1], step=8)
     needed = learned.flip(1).cumsum(1).count_nonzero(1)  # up to each row's last learned position
     slots: dict[tuple[int, int], int] = {}  # (slot of the token before, token) -> slot
+    packed: list[int] = []
     slot, origin = [], []
     for row, (tokens, length) in enumerate(zip(input_ids.tolist(), needed.tolist(), strict=True)):
         path = [-1]
         for position, token in enumerate(tokens[:length]):
             path.append(slots.setdefault((path[-1], token), len(slots)))
             if path[-1] == len(origin):
+                packed.append(token)
                 origin.append(row * time + position)
         slot.append(path[1:] + [0] * (time - length))  # what stands in the padding is never read
-    device = input_ids.device
-    return Packing(torch.tensor(slot, device=device), torch.tensor(origin, device=device))
+    spare = [0] * (usual_size(len(packed)) - len(packed))  # nor are these
+    return Packing(*map(input_ids.new_tensor, (packed + spare, slot, origin + spare)))
 
 
-def packed_hidden_states(model: Any, input_ids: Tensor, packing: Packing) -> Tensor:
+def packed_hidden_states(model: Any, packing: Packing) -> Tensor:
     """The last hidden state of each packed token: [packed, width]."""
-    body, tokens = transformer_body(model), input_ids.flatten()[packing.origin][None]
+    body, tokens = transformer_body(model), packing.tokens[None]
     table = model.get_input_embeddings()
     if type(table) is nn.Embedding and table.weight is model.get_output_embeddings().weight:
         # The output layer gives this tied matrix a dense gradient. A sparse one from here is added
@@ -88,8 +97,8 @@ def packed_hidden_states(model: Any, input_ids: Tensor, packing: Packing) -> Ten
         embedded = table(tokens)
     return body(
         inputs_embeds=embedded,
-        position_ids=(packing.origin % input_ids.shape[1])[None],
-        attention_mask=input_ids.new_ones(1, 1, 1, 1),  # unused; a 4-D one stops it building one
+        position_ids=(packing.origin % packing.slot.shape[1])[None],
+        attention_mask=tokens.new_ones(1, 1, 1, 1),  # unused; a 4-D one stops it building one
         packing=packing,
         use_cache=False,
     ).last_hidden_state[0]

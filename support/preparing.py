@@ -59,7 +59,7 @@ def prepare_data(settings: Splitting, model: str | Path, pairs: bool = False) ->
     settings = inherit(settings, parent)
     file = read_data_file(settings.data or SHIPPED_DATA, settings)
     file.describe()
-    train, held_out = _split(file, settings)
+    train, held_out = _split(file, settings, parent)
     if pairs:
         _check_fit_for_dpo(file.path, train + held_out, settings)
 
@@ -116,7 +116,9 @@ def _check_fit_for_dpo(path: Path, records: list[Record], settings: DataSettings
         )
 
 
-def _split(file: DataFile, settings: DataSettings) -> tuple[list[Record], list[Record]]:
+def _split(
+    file: DataFile, settings: DataSettings, parent: Run | None
+) -> tuple[list[Record], list[Record]]:
     train: list[Record] = []
     held_out: list[Record] = []
     if settings.val_data:
@@ -128,8 +130,10 @@ def _split(file: DataFile, settings: DataSettings) -> tuple[list[Record], list[R
             warn(f"left out {count(shared, 'training row')} whose prompt is also in --val-data.")
     else:
         fraction = VAL_FRACTION if settings.val_fraction is None else settings.val_fraction
+        keys = set(parent.held_out if parent and fraction else ())  # once held out, always
         for record in file.records:
-            (held_out if is_held_out(record.key, fraction) else train).append(record)
+            key = record.key
+            (held_out if key in keys or is_held_out(key, fraction) else train).append(record)
         if fraction and not held_out:
             warn("no prompt fell in the held-out share. Add rows, or raise --val-fraction.")
     if not train:

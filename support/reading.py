@@ -8,7 +8,7 @@ from pathlib import Path
 
 from support.console import count, excerpt, say, warn
 from support.errors import RowError, UserError
-from support.files import is_table, plain_key, read_rows, read_text
+from support.files import Row, is_table, plain_key, read_rows, read_text
 from support.layouts import Columns, RowReader, UnknownLayoutError, text_passages
 from support.records import Record
 from support.settings import FileSettings
@@ -75,14 +75,15 @@ def read_data_file(path: Path | str, settings: FileSettings | None = None) -> Da
     path, settings = find_data(path), settings or FileSettings()
     text = read_text(path)
     file = DataFile(path, hashlib.sha256(text.encode()).hexdigest())
-    if path.suffix.lower() == ".txt" and not re.match(r'\s*\[?\s*\{\s*"', text):
+    table = is_table(path, text)
+    if path.suffix.lower() == ".txt" and not (table or re.match(r'\s*+\[?\s*\{\s*"', text)):
         file.records = list(text_passages(text))
         file.rows = file.layouts["plain text, a passage to a row"] = len(file.records)
         return file
 
     names = (getattr(settings, f"{name}_column") for name in vars(Columns()))
     columns = Columns(*(plain_key(name) if name else None for name in names))
-    unknown: list[tuple[int, list[str]]] = []
+    unknown: list[tuple[int, Row]] = []
     for line, row in read_rows(path, text):
         file.rows += 1
         try:
@@ -93,26 +94,32 @@ def read_data_file(path: Path | str, settings: FileSettings | None = None) -> Da
         except RowError as fault:
             file.faults.append(f"{path}, line {line}: {fault}")
             if isinstance(fault, UnknownLayoutError) and isinstance(row, dict):
-                unknown.append((line, list(row)))
+                unknown.append((line, row))
             continue
         name = next((name for key, name in _LAYOUT_NAMES.items() if key in reader.used), "columns")
         file.layouts[f"{name} ({', '.join(reader.used)})"] += 1
-        file.unread_keys |= row.keys() - reader.used
+        file.unread_keys |= reader.row.keys() - reader.used
         file.dropped_turns += reader.dropped_turns
 
     if not file.rows:
         raise UserError(f"{path} has no rows. Add at least one.")
     if len(unknown) > len(file.faults) / 2 and not file.records:
-        raise _unknown_layout(path, *unknown[0], columns)
+        raise _unknown_layout(path, *unknown[0], columns, table)
     if file.faults and not (settings.skip_bad_rows and file.records):
         raise _bad_rows(file)
     return file
 
 
-def _unknown_layout(path: Path, line: int, keys: list[str], columns: Columns) -> UserError:
+def _unknown_layout(path: Path, line: int, keys: Row, columns: Columns, table: bool) -> UserError:
+    for key, value in keys.items():
+        if isinstance(value, list) and len(value) > 1 and isinstance(value[0], dict):
+            return UserError(
+                f'{path}, line {line}: "{excerpt(key)}" holds a list. If those are the rows, save '
+                'that list alone. If they are turns, rename the key to "messages".'
+            )
     absent = [name for name in vars(columns).values() if name and name not in keys]
     problem = f'there is no "{absent[0]}"' if absent else "the layout is not recognised"
-    header = " The column names must be the first row, with no title above." * is_table(path)
+    header = " The column names must be the first row, with no title above." * table
     return UserError(
         f"{path}, line {line}: {problem}. Keys found: {excerpt(', '.join(keys)) or 'none'}. Name "
         "the fields with --prompt-column and --response-column (for pairs, --chosen-column and "

@@ -213,3 +213,12 @@ def test_the_shipped_pairs_differ_in_the_habit_and_not_in_length(instruction):
     assert not re.search(ENDS_WITH_EXAMPLE, "For example, a list. That is all.")
     longer = sum(pair.chosen.learned_tokens > pair.rejected.learned_tokens for pair in made)
     assert 0.45 < longer / len(made) < 0.55
+
+
+def test_dpo_never_trains_on_a_prompt_that_sft_held_out(tmp_path, facts, pairs, tiny):
+    rows = [{"instruction": f"Question {n}?", "response": "Yes."} for n in range(30)]
+    val_data = write_jsonl(tmp_path / "v.jsonl", rows)
+    train_sft(facts, "sft", max_steps=1, model=tiny, val_data=val_data)
+    train_dpo("sft", "out", pairs, max_steps=1)
+    assert len(read_run("sft").held_out) == 30
+    assert not set(read_run("sft").held_out) & set(read_run("out").trained_on)

@@ -173,3 +173,13 @@ def test_the_page_works_offline_in_a_browser_and_markup_stays_text(tmp_path, tin
         for width in (1280, 360):
             page.set_viewport_size({"width": width, "height": 800})
             assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_repeats_of_a_prompt_do_not_narrow_an_interval(tmp_path, lively):
+    rows = [{"instruction": f"Q{n}", "response": "~" * (n + 1)} for n in range(12)]
+    found = []
+    for repeats in (1, 5):
+        data = write_jsonl(tmp_path / "d.jsonl", rows * repeats)
+        summary = evaluate_models(data, models=[lively], max_new_tokens=1)
+        found.append(next(iter(summary["models"].values()))["figures"]["perplexity"])
+    assert found[0] == pytest.approx(found[1], rel=1e-4)

@@ -51,6 +51,7 @@ def read(tmp_path, name, content, **options):
         ("d.csv", "sep=;\n" + table(";")),
         ("d.csv", table(", ")),
         ("d.tsv", table("\t")),
+        ("d.txt", table("\t")),
     ],
 )
 def test_every_way_of_saving_gives_the_same_records(tmp_path, name, content):
@@ -120,12 +121,22 @@ def test_many_bad_rows_give_the_first_few_and_the_total(tmp_path):
         ("d.csv", 'instruction,output\na,"b\nc,d\n', "line 2: a quote is not closed"),
         ("d.csv", "instruction,output\na,b\nc,d,e\n", "line 3: 3 cells"),
         ("d.csv", "My data,\n" + table(","), "column names must be the first row"),
+        ("d.csv", "task,chosen,rejected\nWhat is it?,It is a,It is b\n", "--prompt-column"),
+        ("d.csv", "prompt,output\na,[{'role': 'user'}]\n", "line 2: a cell holds a list of turns"),
+        ("d.json", json.dumps({"data": ROWS}, indent=1), "save that list alone"),
         ("d.csv", "ask,tell\na,b\n", "Keys found: ask, tell.*--prompt-column"),
     ],
 )
 def test_a_bad_file_gets_a_message_that_names_the_cause(tmp_path, name, content, message):
     with pytest.raises(UserError, match=message):
         read(tmp_path, name, content)
+
+
+def test_quotes_in_a_tsv_that_a_program_wrote_are_text(tmp_path):
+    lines = ["question\tanswer", '"Hi" in French?\t"Salut', 'Size?\t5"', 'Say?\t"a ""b"""']
+    records = read(tmp_path, "d.tsv", "\n".join(lines)).records
+    assert records[0].prompt == ask('"Hi" in French?')
+    assert [record.reply for record in records] == ['"Salut', '5"', 'a "b"']
 
 
 def test_the_longest_row_allowed_can_be_tokenized(gpt2_tokenizer):

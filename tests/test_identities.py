@@ -5,6 +5,7 @@ import torch
 from conftest import ARCHITECTURES, load, load_plainly, save_tiny
 
 from data_loader import make_batch, make_example
+from support.matmul import has_onednn
 from support.packing import EXACT_FOR, is_packed, pack
 from utils import compute_token_log_probs
 
@@ -51,6 +52,15 @@ def test_so_do_long_rows_and_a_vocabulary_in_slices(tmp_path, monkeypatch, kind,
     assert_same(load(folder)[0], load_plainly(folder), make_batch(EXAMPLES))
 
 
+@pytest.mark.skipif(not has_onednn(), reason="this PyTorch was built without oneDNN")
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize("onednn", [False, True])
+def test_so_does_either_matrix_library(tmp_path, monkeypatch, kind, onednn):
+    monkeypatch.setattr("support.matmul.onednn_is_faster", lambda: onednn)
+    folder = save_tiny(tmp_path, kind, initializer_range=0.2)
+    assert_same(load(folder)[0], load_plainly(folder), make_batch(EXAMPLES))
+
+
 def test_a_sliding_window_in_a_packable_architecture_takes_the_plain_path(tmp_path):
     window = {"use_sliding_window": True, "sliding_window": 2, "max_window_layers": 0}
     folder = save_tiny(tmp_path, "qwen2", initializer_range=0.2, **window)
@@ -66,7 +76,7 @@ def test_left_padding_takes_the_plain_path(lively):
 def test_a_shared_beginning_is_computed_once_and_padding_never():
     batch = make_batch(EXAMPLES[:3])
     packing = pack(batch["input_ids"], batch["labels"] != SKIP)
-    assert batch["input_ids"].flatten()[packing.origin].tolist() == [5, 6, 7, 8, 9, 300, 11]
+    assert packing.tokens[: packing.slot.max() + 1].tolist() == [5, 6, 7, 8, 9, 300, 11]
 
 
 def test_centring_keeps_bf16_precise_when_logits_lie_far_from_zero(tiny):

@@ -69,8 +69,9 @@ def test_a_typed_end_token_is_text_unless_it_closes_the_completion(tmp_path, gpt
     assert gpt2_tokenizer.decode(learned(labels)[:-1]) == "b<|endoftext|>c"
 
 
-def test_an_overlong_prompt_loses_its_start_and_is_counted(instruction):
-    record, cuts = Record(ask("word " * 300), "Yes."), Counter()
+@pytest.mark.parametrize("words", [21, 300])
+def test_an_overlong_prompt_loses_its_start_and_is_counted(instruction, words):
+    record, cuts = Record(ask("word " * words), "Yes."), Counter()
     [example] = fit(record, *tokenize(record, instruction), 32, cuts)
     assert len(example.input_ids) == 32
     assert instruction.tokenizer.decode(example.input_ids).endswith("Response:\nYes.<|endoftext|>")
@@ -143,11 +144,12 @@ def test_an_export_is_unshifted_and_reads_back_the_same(tmp_path, facts, tiny):
         assert row["input_ids"][-len(reply) :] == row["labels"][-len(reply) :] == reply
 
 
-def test_an_export_never_replaces_the_data(facts, tiny):
-    before = facts.read_text()
-    with pytest.raises(UserError, match="overwrite"):
-        data_loader.main(LoaderSettings(data=facts, model=tiny, export=facts))
-    assert facts.read_text() == before
+def test_an_export_never_replaces_other_data(facts, pairs, tiny):
+    for path in (facts, pairs):
+        before = path.read_text()
+        with pytest.raises(UserError, match="overwrite"):
+            data_loader.main(LoaderSettings(data=facts, model=tiny, export=path))
+        assert path.read_text() == before
 
 
 def test_ids_from_another_vocabulary_are_refused(tmp_path, tiny):
