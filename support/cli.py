@@ -22,7 +22,9 @@ def run_script(
     # tyro would put a failed check in a box of its own, so the checks run after it has parsed.
     unchecked = type(settings.__name__, (settings,), {"__post_init__": lambda self: None})
     try:
-        flags = tyro.cli(unchecked, description=description, config=(tyro.conf.FlagCreatePairsOff,))
+        flags: object = tyro.cli(
+            unchecked, description=description, config=(tyro.conf.FlagCreatePairsOff,)
+        )
         main(settings(**vars(flags)))
     except UserError as error:
         sys.exit(visible(f"Error: {error}"))

@@ -13,9 +13,6 @@ from support.settings import MachineSettings
 # On Linux, large tensors then get 2 MB pages. PyTorch reads this once, at its first allocation.
 # Set it to 0 yourself to leave the allocator alone, here and in keep_freed_memory.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-# Two caches keep compiled CPU kernels, one for each shape. At their usual 1,024 they take 2 GB.
-for _cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
-    os.environ.setdefault(_cache, "256")
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ class _LogProbs(torch.autograd.Function):
         return picked - log_total[rows]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, rows, labels, log_total = ctx.saved_tensors
         kept, ctx.kept = ctx.kept, []
         row_grad = torch.zeros_like(log_total).index_add_(0, rows, grad)

@@ -72,7 +72,8 @@ def pack(input_ids: Tensor, learned: Tensor) -> Packing:
     needed = learned.flip(1).cumsum(1).count_nonzero(1)  # up to each row's last learned position
     slots: dict[tuple[int, int], int] = {}  # (slot of the token before, token) -> slot
     packed: list[int] = []
-    slot, origin = [], []
+    origin: list[int] = []
+    slot = []
     for row, (tokens, length) in enumerate(zip(input_ids.tolist(), needed.tolist(), strict=True)):
         path = [-1]
         for position, token in enumerate(tokens[:length]):

@@ -56,8 +56,11 @@ def plot_run(run: Run, lines: list[dict[str, float]]) -> "Figure":
         panel.set(title=title, xlabel="step")
         panel.xaxis.get_major_locator().set_params(integer=True)
         panel.ticklabel_format(axis="y", scilimits=(-3, 4))
-        if len(panel.lines) > 1:
-            panel.legend(fontsize="small", frameon=False)
+    # One legend for all, below the panels, where it covers no curve.
+    drawn = {line.get_label(): line for panel in axes[:-1] for line in panel.lines}
+    figure.legend(
+        drawn.values(), drawn, loc="outside lower center", ncols=6, frameon=False, fontsize="small"
+    )
     return figure
 
 
@@ -78,6 +81,8 @@ def plot_comparison(models: dict[str, Any]) -> "Figure":
         panel.set(ylim=(len(labels) - 0.5, -0.5), xticks=[])
         panel.grid(False)
         panel.margins(x=0.25)
+        if FIGURES[name].style.endswith("%"):
+            panel.set_xlim(0, 1.25)
     return figure
 
 

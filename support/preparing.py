@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from support.console import count, say, warn
 from support.decoding import context_length
@@ -48,7 +48,9 @@ def inherit(settings: Settings, run: Run | None) -> Settings:
             names.append("val_data")
         if earlier.get("skip_bad_rows"):
             settings = replace(settings, skip_bad_rows=True)
-    unset = {name: earlier.get(name) for name in names if getattr(settings, name, 0) is None}
+    unset: dict[str, Any] = {
+        name: earlier.get(name) for name in names if getattr(settings, name, 0) is None
+    }
     if getattr(settings, "val_data", None) or unset.get("val_data"):
         unset.pop("val_fraction", None)
     return replace(settings, data=data, **unset)

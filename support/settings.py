@@ -23,14 +23,14 @@ _RULES: list[tuple[Callable[[float], bool], str, str]] = [
         lambda value: value >= 1,
         "1 or more",
         "batch_size grad_accum max_steps log_every eval_every num_pairs max_new_tokens "
-        "max_rows row",
+        "max_rows row repeats",
     ),
     (lambda value: value >= 2, "2 or more", "max_length num_samples"),
     (lambda value: 0 < value < inf, "above 0", "learning_rate epochs beta grad_clip"),
     (
         lambda value: 0 <= value < inf,
         "0 or more",
-        "warmup_steps weight_decay lora_rank temperature top_k sft_weight",
+        "warmup_steps weight_decay lora_rank temperature top_k sft_weight side_repeats",
     ),
     (lambda value: 0 <= value < 1, "at least 0 and below 1", "val_fraction"),
     (lambda value: 0 <= value < 0.5, "at least 0 and below 0.5", "label_smoothing"),

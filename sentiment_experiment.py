@@ -1,0 +1,161 @@
+"""The controlled sentiment experiment of the DPO paper (Rafailov et al., 2023), in small.
+
+Reads GPT-2, a sentiment classifier and the openings of film reviews. Writes a DPO model for each
+beta, results.json and reward_vs_kl.png in reports/sentiment.
+
+The one idea: here the true reward is known, since it is the classifier's. DPO sees only which of
+two continuations scored higher. So we can measure how much reward each beta buys, and how far from
+the reference it has to go for it.
+"""
+
+import json
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from data_loader import make_example
+from dpo_train import train_dpo
+from evaluate import score
+from support.cli import run_script
+from support.console import heading, say, show_table
+from support.devices import Machine, choose_machine
+from support.errors import UserError
+from support.figures import by_prompt, estimate, mean_of
+from support.files import read_text
+from support.models import Model, load_model
+from support.pair_files import write_pairs
+from support.plots import plot_frontier
+from support.preparing import is_held_out
+from support.reading import PROJECT
+from support.records import IGNORE, Record
+from support.sentiment import SentimentJudge
+from support.settings import GPT2, MachineSettings
+from support.templates import Template
+from utils import Sampling, generate_replies, load_tokenizer
+
+# Near-ties are the classifier's noise more than a preference.
+MIN_GAP = 0.5
+
+
+@dataclass(kw_only=True)
+class SentimentSettings(MachineSettings):
+    model: str = GPT2
+    """The model to start from, which is also the reference."""
+    data: Path = PROJECT / "support" / "data" / "review_openings.txt"
+    """Openings of reviews, one to a line."""
+    output_dir: Path = Path("reports/sentiment")
+    """Where the pairs, the models and the results go."""
+    betas: tuple[float, ...] = (0.05, 0.2, 1.0)
+    """Train one model for each."""
+    learning_rate: float = 5e-5
+    """The peak learning rate of every run."""
+    val_fraction: float = 0.2
+    """Share of the openings to hold out."""
+    num_samples: int = 4
+    """Continuations of each opening."""
+    max_new_tokens: int = 20
+    """Length of a continuation."""
+
+
+@dataclass
+class Experiment:
+    settings: SentimentSettings
+    machine: Machine
+    template: Template
+    judge: SentimentJudge
+
+    def sample(self, model: Model, openings: list[str]) -> list[tuple[str, list[int], float]]:
+        """(opening, continuation, probability that the review is positive), several an opening."""
+        prompts = [opening for opening in openings for _ in range(self.settings.num_samples)]
+        sampling = Sampling(temperature=1.0, max_new_tokens=self.settings.max_new_tokens)
+        with self.machine.autocast():
+            replies = generate_replies(model, self.template, prompts, sampling, self.settings.seed)
+            both = list(zip(prompts, replies, strict=True))
+            rewards = self.judge.positive([self.review(*each) for each in both])
+        return list(zip(prompts, replies, rewards, strict=True))
+
+    def review(self, opening: str, reply: list[int]) -> str:
+        return opening + self.template.decode_reply(reply, opening)
+
+    def make_pairs(self, reference: Model, openings: list[str]) -> list[Record]:
+        """Every two continuations of one opening that the classifier clearly tells apart."""
+        samples, size, pairs = self.sample(reference, openings), self.settings.num_samples, []
+        for start in range(0, len(samples), size):
+            ranked = sorted(samples[start : start + size], key=lambda sample: -sample[2])
+            for (opening, chosen, high), (_, rejected, low) in combinations(ranked, 2):
+                texts = [self.template.decode_reply(ids, opening) for ids in (chosen, rejected)]
+                if high - low >= MIN_GAP and all(text.strip() for text in texts):
+                    pairs.append(Record(opening, texts[0], texts[1], ids=(chosen, rejected)))
+        return pairs
+
+    def measure(self, model: Model, reference: Model, openings: list[str]) -> dict[str, Any]:
+        """Mean reward, and KL(model || reference), on the model's own continuations."""
+        samples, examples = self.sample(model, openings), []
+        for opening, reply, _ in samples:
+            prompt = self.template.encode_prompt(opening)
+            examples.append(make_example(prompt + reply, [IGNORE] * len(prompt) + reply))
+        with self.machine.autocast():
+            ours, theirs = score(model, examples), score(reference, examples)
+        moves = [sum(a) - sum(b) for a, b in zip(ours, theirs, strict=True)]
+
+        prompts, _, rewards = zip(*samples, strict=True)
+        return {
+            "reward": estimate(by_prompt(mean_of(rewards), prompts)),
+            "kl": estimate(by_prompt(mean_of(moves), prompts)),
+            "examples": [self.review(*each[:2]) for each in samples[:: self.settings.num_samples]],
+        }
+
+
+def main(settings: SentimentSettings) -> None:
+    if not all(0 < beta < float("inf") for beta in settings.betas):
+        raise UserError(f"--betas is {settings.betas}. Make each above 0.")
+    machine, folder = choose_machine(settings), settings.output_dir
+    train: list[str] = []
+    held_out: list[str] = []
+    for opening in filter(None, map(str.strip, read_text(settings.data).split("\n"))):
+        is_val = is_held_out(Record(opening, "").key, settings.val_fraction)
+        (held_out if is_val else train).append(opening)
+    if not (train and held_out):
+        raise UserError(f"{settings.data} does not split in two. Add lines, or see --val-fraction.")
+    folder.mkdir(parents=True, exist_ok=True)
+
+    template = Template("none", load_tokenizer(settings.model))
+    reference = load_model(settings.model, template, machine)
+    experiment = Experiment(settings, machine, template, SentimentJudge(machine))
+    say(f"Sampling and ranking for {len(train)} openings; {len(held_out)} more are held out ...")
+    write_pairs(experiment.make_pairs(reference, train), folder / "pairs.jsonl")
+
+    results = {"reference": experiment.measure(reference, reference, held_out)}
+    for beta in settings.betas:
+        heading(f"beta {beta}")
+        policy = train_dpo(
+            settings.model,
+            folder / f"beta-{beta}",
+            folder / "pairs.jsonl",
+            beta,
+            settings.learning_rate,
+            log_every=25,
+            template="none",
+            val_fraction=0,
+            device=settings.device,
+            precision=settings.precision,
+            seed=settings.seed,
+        )
+        results[f"beta {beta}"] = experiment.measure(policy, reference, held_out)
+        del policy
+
+    heading("On held-out openings")
+    rows = [
+        [name, f"{each['reward']['value']:.3f}", f"{each['kl']['value']:.2f}", each["examples"][0]]
+        for name, each in results.items()
+    ]
+    show_table(["", "P(positive)", "KL", "A sample"], rows, lines=True)
+    text = json.dumps({"format_version": 1, "models": results}, indent=1)
+    (folder / "results.json").write_text(text + "\n", encoding="utf-8")
+    plot_frontier(results).savefig(folder / "reward_vs_kl.png")
+    say(f"Saved results.json and reward_vs_kl.png in {folder}.")
+
+
+if __name__ == "__main__":
+    run_script(main, SentimentSettings, __doc__)
