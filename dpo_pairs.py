@@ -17,6 +17,7 @@ from data_loader import Example, make_example, prompt_overflow
 from support.console import count, say, warn
 from support.devices import Machine
 from support.errors import UserError
+from support.figures import wins
 from support.models import Model
 from support.pair_files import write_pairs
 from support.preparing import Data
@@ -99,10 +100,10 @@ def collect_pairs(
     write_pairs((pair.record for pair in pairs), folder / "pairs.jsonl")
     write_pairs((pair.record for pair in held_out_pairs), folder / "held_out_pairs.jsonl")
     # If one side is nearly always the longer, DPO can learn length in place of your preference.
-    longer = fmean(pair.chosen.learned_tokens > pair.rejected.learned_tokens for pair in pairs)
+    longer = fmean(wins(p.chosen.learned_tokens, p.rejected.learned_tokens) for p in pairs)
     say(
         f"{count(len(pairs), 'pair')} to train on, {len(held_out_pairs):,} held out. "
-        f"The chosen reply is the longer one in {longer:.0%}."
+        f'"Pick the longer" scores {longer:.0%}.'
     )
     return pairs, held_out_pairs
 

@@ -43,7 +43,7 @@ class DPOSettings(LossSettings, PairSettings):
     output_dir: Path = DPO_DIR
     """Where the trained model goes."""
     learning_rate: float | None = None
-    """The peak learning rate. By default 1e-5, or 1e-4 with LoRA."""
+    """The peak learning rate. By default 2e-5, or 2e-4 with LoRA."""
     warmup_steps: int = 3
     """Steps over which the learning rate climbs to its peak."""
     log_every: int = 5
@@ -55,7 +55,7 @@ def dpo_loss(
     policy_rejected_logps: Tensor,
     reference_chosen_logps: Tensor,
     reference_rejected_logps: Tensor,
-    beta: float = DPOSettings.beta,
+    beta: float = 0.1,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Equation 7 of Rafailov et al. (2023). Each input is [pairs], summed over a reply.
 
@@ -79,7 +79,7 @@ def train(settings: DPOSettings) -> Model:
         held_out_batches = in_groups(held_out, settings.batch_size)
         steps = plan_steps(pairs, settings)
         policy = add_adapters(policy, settings.lora_rank, data.template)
-        peak_rate = settings.learning_rate or (1e-4 if settings.lora_rank else 1e-5)
+        peak_rate = settings.learning_rate or (2e-4 if settings.lora_rank else 2e-5)
         optimizer, scheduler = create_optimizer(policy, peak_rate, len(steps), settings)
         log = RunLog(folder, settings)
         record_reference(policy, list(chain(*steps, held_out_batches)), machine)
@@ -127,12 +127,12 @@ def reply_log_probs(model: Model, pairs: Sequence[Pair], machine: Machine) -> Te
 def record_reference(model: Model, batches: list[list[Pair]], machine: Machine) -> None:
     """Before its first step the policy is the reference. So score each pair now, once, and no
     second model is needed."""
-    for batch in with_progress(batches, "Scoring the reference"):
-        if new := [pair for pair in batch if pair.reference_logps is None]:
-            for pair, logps in zip(
-                new, reply_log_probs(model, new, machine).T.tolist(), strict=True
-            ):
-                pair.reference_logps = logps
+    with machine.autocast():  # around all batches, so that the weights are converted once
+        for batch in with_progress(batches, "Scoring the reference"):
+            if new := [pair for pair in batch if pair.reference_logps is None]:
+                logps = reply_log_probs(model, new, machine).T.tolist()
+                for pair, both in zip(new, logps, strict=True):
+                    pair.reference_logps = both
 
 
 def batch_loss(

@@ -22,7 +22,7 @@ from support.settings import Checked
 
 @dataclass(kw_only=True)
 class LossSettings(Checked):
-    beta: float = 0.1
+    beta: float = 0.3
     """A larger beta keeps the policy nearer the reference."""
     loss: Literal["sigmoid", "ipo", "hinge"] = "sigmoid"
     """sigmoid is DPO as published. ipo aims at a fixed gap; hinge stops at a margin of 1."""

@@ -76,7 +76,7 @@ def test_first_dpo_loss_is_ln_2_and_then_the_preference_is_learned(pairs, tiny):
         last["val_chosen_reward"] - last["val_rejected_reward"]
     )
     moved = last["val_chosen_logp"] - read_run("out").initial_metrics["val_chosen_logp"]
-    assert last["val_chosen_reward"] == pytest.approx(0.1 * moved, abs=1e-4)
+    assert last["val_chosen_reward"] == pytest.approx(dpo_train.DPOSettings.beta * moved, abs=1e-4)
     assert Path("out/reward_margin.png").is_file()
 
 
