@@ -1,0 +1,90 @@
+"""One epoch with TRL's trainer, in a process of its own. benchmarks/speed.py starts it."""
+
+import json
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import trl
+import tyro
+from datasets import Dataset
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+
+@dataclass
+class Settings:
+    method: Literal["sft", "dpo"]
+    data: Path
+    model: str
+    output_dir: Path
+    precision: Literal["fp32", "bf16"]
+    batch_size: int
+    max_length: int
+    learning_rate: float
+    warmup_steps: int
+    tuned: bool = True
+    """Every setting that we found to be faster, in place of TRL's defaults."""
+    allocator: bool = False
+    """The allocator settings that our scripts use."""
+    attention: str = "eager"
+    """Of a tuned run. On a CPU, written-out attention beats the fused kernel on short rows."""
+
+
+def load(settings: Settings) -> Any:
+    config = AutoConfig.from_pretrained(settings.model)
+    if settings.tuned:
+        config.update({"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0})
+        if getattr(config, "activation_function", None) == "gelu_new":
+            config.activation_function = "gelu_pytorch_tanh"
+    attention = settings.attention if settings.tuned else None
+    return AutoModelForCausalLM.from_pretrained(
+        settings.model, config=config, dtype="float32", attn_implementation=attention
+    )
+
+
+def main(settings: Settings) -> None:
+    if settings.allocator:
+        from support.devices import keep_freed_memory
+
+        keep_freed_memory()
+    options: dict[str, Any] = {
+        "output_dir": str(settings.output_dir),
+        "use_cpu": True,
+        "bf16": settings.precision == "bf16",
+        "num_train_epochs": 1,
+        "per_device_train_batch_size": settings.batch_size,
+        "max_length": settings.max_length,
+        "learning_rate": settings.learning_rate,
+        "warmup_steps": settings.warmup_steps,
+        "lr_scheduler_type": "cosine",
+        "weight_decay": 0.01,
+        "save_strategy": "no",
+        "report_to": "none",
+    }
+    rows = [json.loads(line) for line in settings.data.read_bytes().splitlines()]
+    tokenizer = AutoTokenizer.from_pretrained(settings.model)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    if settings.tuned:
+        options |= {"activation_checkpointing": False, "optim": "adamw_torch_fused"}
+        options |= {"train_sampling_strategy": "group_by_length", "remove_unused_columns": False}
+        for row in rows:
+            prompt, *replies = (len(tokenizer.encode(text)) for text in row.values())
+            row["length"] = prompt + max(replies)
+
+    shared = {"train_dataset": Dataset.from_list(rows), "processing_class": tokenizer}
+    if settings.method == "sft":
+        trainer = trl.SFTTrainer(load(settings), args=trl.SFTConfig(**options), **shared)
+    else:  # the reference pass is part of each step
+        models = load(settings), load(settings)
+        trainer = trl.DPOTrainer(*models, args=trl.DPOConfig(**options), **shared)
+
+    start = time.perf_counter()
+    trainer.train()
+    line = {"step": trainer.state.global_step, "seconds": time.perf_counter() - start}
+    trainer.save_model()
+    (settings.output_dir / "metrics.jsonl").write_text(json.dumps(line) + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Settings))

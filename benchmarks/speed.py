@@ -1,0 +1,215 @@
+"""Our scripts against TRL and model.generate, on the CPU: python -m benchmarks.speed
+
+The contenders take turns, each in a process of its own, on the same model, rows, batch size,
+precision and threads. Run nothing else meanwhile.
+"""
+
+import json
+import math
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from benchmarks.processes import run, spread
+from support.cli import run_script
+from support.console import heading, say, show_table
+from support.devices import choose_machine
+from support.errors import UserError
+from support.hub import full_name
+from support.reading import SHIPPED_DATA, SHIPPED_PAIRS, read_data_file
+from support.records import Record
+from support.runs import read_metrics
+from support.settings import GPT2, Checked, MachineSettings, Precision
+from support.templates import Template
+from utils import load_tokenizer
+
+Part = Literal["sft", "dpo", "long", "generation", "start-up"]
+
+OURS, TUNED = "ours", "TRL, tuned"
+NO_ALLOCATOR, TUNED_ALLOCATOR = "ours, allocator left alone", "TRL, tuned, with our allocator"
+DEFAULTS = "TRL, defaults"
+LONG_ROWS, TEST_ROWS = 32, 110
+
+
+@dataclass(kw_only=True)
+class Settings(Checked):
+    data: Path = SHIPPED_DATA
+    """Rows for SFT."""
+    pairs: Path = SHIPPED_PAIRS
+    """Pairs for DPO."""
+    val_data: Path | None = None
+    """Rows for perplexity and generation. By default the next 110 rows of --data."""
+    model: str = GPT2
+    """The model that every run starts from."""
+    parts: tuple[Part, ...] = ("sft", "dpo", "long", "generation", "start-up")
+    """What to measure."""
+    max_rows: int = 320
+    """Train one epoch on this many rows."""
+    batch_size: int = 8
+    """Rows or pairs in a step."""
+    precision: Precision = "auto"
+    """For both sides."""
+    repeats: int = 3
+    """Runs of ours and of tuned TRL."""
+    side_repeats: int = 1
+    """Runs of TRL's defaults and of the two allocator lines, for SFT and DPO."""
+
+
+class Benchmark:
+    def __init__(self, settings: Settings, folder: Path) -> None:
+        self.settings, self.folder = settings, folder
+        machine = choose_machine(MachineSettings(device="cpu", precision=settings.precision))
+        self.precision = "bf16" if machine.bf16 else "fp32"
+        self.template = Template("instruction", load_tokenizer(settings.model))
+        self.records = read_data_file(settings.data).records
+        rest = self.records[settings.max_rows :][:TEST_ROWS]
+        test = read_data_file(settings.val_data).records if settings.val_data else rest
+        if not test:
+            raise UserError("No row is left to test on. Pass --val-data, or lower --max-rows.")
+        self.sft_file = self.write("sft", map(self.row, self.records[: settings.max_rows]))
+        self.test_file = self.write("test", map(self.row, test))
+        processor = torch.cpu.get_capabilities().get("cpu_name")
+        say(f"{processor}, {torch.get_num_threads()} threads, {machine}.")
+
+    def row(self, record: Record, pair: bool = False) -> dict[str, str]:
+        """With the template written out, so that both sides read the very same file."""
+        prompt = self.template.tokenizer.decode(self.template.encode_prompt(record.prompt))
+        if pair:
+            return {"prompt": prompt, "chosen": record.reply, "rejected": record.rejected or ""}
+        return {"prompt": prompt, "completion": record.reply}
+
+    def write(self, name: str, rows: Iterable[dict[str, str]]) -> Path:
+        path = self.folder / f"{name}.jsonl"
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+        return path
+
+    def train(self, who: str, method: str, data: Path, max_length: int = 256) -> tuple[float, ...]:
+        """(seconds of training, seconds of the whole process, peak GB, steps)"""
+        output = self.folder / f"{data.stem}-{who}"
+        flags: list[object] = [
+            *("--data", data, "--model", full_name(self.settings.model), "--output-dir", output),
+            *("--precision", self.precision, "--batch-size", self.settings.batch_size),
+            *("--max-length", max_length, "--warmup-steps", 4),
+            *("--learning-rate", 1e-4 if method == "sft" else 1e-5),
+        ]
+        if who in (OURS, NO_ALLOCATOR):
+            flags += ["--device", "cpu", "--val-fraction", 0, "--eval-every", 10**9]
+            env = {"THP_MEM_ALLOC_ENABLE": "0"} if who == NO_ALLOCATOR else {}
+            cost = run(f"{method}_train.py", *flags, "--template", "instruction", env=env)
+        else:
+            flags += ["--no-tuned"] * (who == DEFAULTS) + ["--allocator"] * (who == TUNED_ALLOCATOR)
+            flags += ["--attention", "sdpa"] * (max_length > 256)
+            env = {"THP_MEM_ALLOC_ENABLE": "1"} if who == TUNED_ALLOCATOR else {}
+            cost = run("-m", "benchmarks.run_trl", "--method", method, *flags, env=env)
+        last = read_metrics(output)[-1]
+        say(f"  {who}: {last['seconds']:.1f} s, {cost.gigabytes:.2f} GB", "dim")
+        return last["seconds"], cost.seconds, cost.gigabytes, last["step"]
+
+    def race(self, method: str, data: Path, side_repeats: int, max_length: int = 256) -> None:
+        repeats = dict.fromkeys((OURS, TUNED), self.settings.repeats)
+        repeats |= dict.fromkeys((DEFAULTS, NO_ALLOCATOR, TUNED_ALLOCATOR), side_repeats)
+        runs: dict[str, list[tuple[float, ...]]] = {who: [] for who in repeats if repeats[who]}
+        for turn in range(max(repeats.values())):
+            for who in runs:
+                if turn < repeats[who]:
+                    runs[who].append(self.train(who, method, data, max_length))
+        rows = []
+        for who, results in runs.items():
+            seconds, whole, memory, steps = map(list, zip(*results, strict=True))
+            ratios = [theirs / ours[0] for theirs, ours in zip(seconds, runs[OURS], strict=False)]
+            cells = (
+                spread(seconds),
+                spread(ratios, ".2f"),
+                spread(whole, ".0f"),
+                spread(memory, ".2f"),
+            )
+            rows.append([who, f"{steps[0]:.0f}", *cells])
+        show_table(["", "steps", "training s", "times ours", "whole process s", "peak GB"], rows)
+
+    def sft(self) -> None:
+        self.race("sft", self.sft_file, self.settings.side_repeats)
+        for who in (OURS, TUNED):
+            say(f"Held-out perplexity, {who}: {self.perplexity(self.folder / f'sft-{who}'):.3f}")
+
+    @torch.no_grad()
+    def perplexity(self, folder: Path) -> float:
+        """With plain transformers, in fp32."""
+        from transformers import AutoModelForCausalLM
+
+        model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), self.template.tokenizer
+        loss, tokens = 0.0, 0
+        for record in read_data_file(self.test_file).records:
+            prompt = self.template.encode_prompt(record.prompt)
+            reply = [*tokenizer.encode(record.reply), tokenizer.eot_token]
+            ids, labels = (
+                torch.tensor([prompt + reply]),
+                torch.tensor([[-100] * len(prompt) + reply]),
+            )
+            loss += model(ids, labels=labels).loss.item() * len(reply)
+            tokens += len(reply)
+        return math.exp(loss / tokens)
+
+    def dpo(self) -> None:
+        records = read_data_file(self.settings.pairs).records[: self.settings.max_rows]
+        rows = (
+            self.row(record, pair=True) for record in records if record.reply != record.rejected
+        )
+        self.race("dpo", self.write("dpo", rows), self.settings.side_repeats)
+
+    def long(self) -> None:
+        """Rows of about 512 tokens, all but the prompt learned, made by joining replies."""
+        tokenizer = self.template.tokenizer
+        stream = tokenizer.encode(" ".join(record.reply for record in self.records))
+        rows = []
+        for index in range(LONG_ROWS):
+            reply = [stream[(index * 480 + offset) % len(stream)] for offset in range(480)]
+            prompt = self.row(self.records[index % len(self.records)])["prompt"]
+            rows.append({"prompt": prompt, "completion": tokenizer.decode(reply).strip()})
+        self.race("sft", self.write("long", rows), side_repeats=0, max_length=512)
+
+    def generation(self) -> None:
+        model = self.folder / f"sft-{OURS}"
+        if not model.exists():
+            self.train(OURS, "sft", self.sft_file)
+        flags = ("--model", model, "--data", self.test_file, "--precision", self.precision)
+        rates: dict[str, list[dict[str, float]]] = {"ours": [], "theirs": []}
+        for _ in range(self.settings.repeats):
+            for side, found in rates.items():
+                output = run("-m", "benchmarks.run_generation", "--side", side, *flags).output
+                found.append(json.loads(output.splitlines()[-1]))
+        rows = []
+        for mode in ("greedy", "sampled"):
+            ours, theirs = ([each[mode] for each in found] for found in rates.values())
+            ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+            rows.append([mode, spread(ours, ".0f"), spread(theirs, ".0f"), spread(ratios, ".2f")])
+        show_table(["useful tokens/s", "ours", "model.generate", "ratio"], rows)
+
+    def start_up(self) -> None:
+        commands = {
+            "sft_train.py --help": (("sft_train.py", "--help"), 0),
+            "sft_train.py, a missing file": (("sft_train.py", "--data", self.folder / "none"), 1),
+            "import torch": (("-c", "import torch"), 0),
+            "from trl import SFTTrainer": (("-c", "from trl import SFTTrainer"), 0),
+        }
+        repeats = range(self.settings.repeats)
+        rows = [
+            [name, spread([run(*command, expect=code).seconds for _ in repeats])]
+            for name, (command, code) in commands.items()
+        ]
+        show_table(["", "seconds"], rows)
+
+
+def main(settings: Settings) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        benchmark = Benchmark(settings, Path(folder))
+        for part in settings.parts:
+            heading(part)
+            getattr(benchmark, part.replace("-", "_"))()
+
+
+if __name__ == "__main__":
+    run_script(main, Settings, __doc__)
