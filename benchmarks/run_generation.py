@@ -9,16 +9,16 @@ import torch
 import tyro
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from support.devices import Machine, keep_freed_memory
+from support.models import load_model
+from support.templates import Template
+from utils import Sampling, generate_replies, load_tokenizer
+
 MAX_NEW_TOKENS = 80
 BATCH_SIZES = (16, 32, 64, 128)
 
 
 def ours(folder: str, prompts: list[str], precision: Literal["fp32", "bf16"]) -> dict[str, float]:
-    from support.devices import Machine
-    from support.models import load_model
-    from support.templates import Template
-    from utils import Sampling, generate_replies, load_tokenizer
-
     machine = Machine(torch.device("cpu"), precision == "bf16")
     template = Template("none", load_tokenizer(folder))
     model, rates = load_model(folder, template, machine, quiet=True), {}
@@ -33,6 +33,7 @@ def ours(folder: str, prompts: list[str], precision: Literal["fp32", "bf16"]) ->
 
 def theirs(folder: str, prompts: list[str], precision: Literal["fp32", "bf16"]) -> dict[str, float]:
     """model.generate with sorted prompts, weights stored in `precision`, at its best batch size."""
+    keep_freed_memory()  # both sides get our allocator settings
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")

@@ -31,6 +31,16 @@ class Settings:
     """Of a tuned run. On a CPU, written-out attention beats the fused kernel on short rows."""
 
 
+class TimedDPOTrainer(trl.DPOTrainer):
+    """A precomputed reference pass runs in the constructor, and counts as training."""
+
+    def _precompute_ref_logps(self, *arguments: Any) -> Any:
+        start = time.perf_counter()
+        dataset = super()._precompute_ref_logps(*arguments)
+        self.reference_seconds = time.perf_counter() - start
+        return dataset
+
+
 def load(settings: Settings) -> Any:
     config = AutoConfig.from_pretrained(settings.model)
     if settings.tuned:
@@ -75,11 +85,12 @@ def main(settings: Settings) -> None:
     shared = {"train_dataset": Dataset.from_list(rows), "processing_class": tokenizer}
     if settings.method == "sft":
         trainer = trl.SFTTrainer(load(settings), args=trl.SFTConfig(**options), **shared)
-    else:  # the reference pass is part of each step
-        models = load(settings), load(settings)
-        trainer = trl.DPOTrainer(*models, args=trl.DPOConfig(**options), **shared)
+    else:
+        config = trl.DPOConfig(precompute_ref_log_probs=settings.tuned, **options)
+        reference = None if settings.tuned else load(settings)
+        trainer = TimedDPOTrainer(load(settings), reference, args=config, **shared)
 
-    start = time.perf_counter()
+    start = time.perf_counter() - getattr(trainer, "reference_seconds", 0.0)
     trainer.train()
     line = {"step": trainer.state.global_step, "seconds": time.perf_counter() - start}
     trainer.save_model()

@@ -1,0 +1,111 @@
+"""What each speed-up is worth: python -m benchmarks.tricks
+
+Times the same few training steps with one speed-up at a time taken out.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from data_loader import Batch, in_groups, make_batch
+from dpo_pairs import build_pairs
+from support.cli import run_script
+from support.console import show_table
+from support.devices import choose_machine
+from support.models import Model, load_model
+from support.packing import Packing, pack
+from support.reading import SHIPPED_PAIRS, read_data_file
+from support.settings import GPT2, MachineSettings, Precision
+from support.templates import Template
+from utils import compute_token_log_probs, load_tokenizer
+
+STEPS = 5
+EVERY_POSITION = "logits only where a token is learned"
+
+
+@dataclass(kw_only=True)
+class Settings:
+    pairs: Path = SHIPPED_PAIRS
+    """An SFT step reads the chosen side of 8 of these, and a DPO step both sides."""
+    precision: Precision = "auto"
+    """Type for matrix products."""
+
+
+def pack_apart(input_ids: Tensor, learned: Tensor) -> Packing:
+    """Rows are given different ids while they are packed, so that none shares a beginning."""
+    packing = pack(input_ids + 10**6 * torch.arange(len(input_ids))[:, None], learned)
+    return packing._replace(tokens=packing.tokens % 10**6)
+
+
+def dense_embedding(*arguments: Any, sparse: bool = False, embed: Any = F.embedding) -> Tensor:
+    return embed(*arguments)
+
+
+@contextmanager
+def python_gelu(model: Model) -> Iterator[None]:
+    from transformers.activations import NewGELUActivation
+
+    with ExitStack() as stack:
+        for block in model.transformer.h:
+            stack.enter_context(patch.object(block.mlp.act, "forward", NewGELUActivation().forward))
+        yield
+
+
+def main(settings: Settings) -> None:
+    machine = choose_machine(MachineSettings(device="cpu", precision=settings.precision))
+    template = Template("instruction", load_tokenizer())
+    model = load_model(GPT2, template, machine)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
+    groups = in_groups(build_pairs(read_data_file(settings.pairs).records, template, 256), 8)[
+        :STEPS
+    ]
+    sft = [make_batch([pair.chosen for pair in group]) for group in groups]
+    dpo = [make_batch([side for p in group for side in (p.chosen, p.rejected)]) for group in groups]
+
+    def step_seconds(batch: Batch, every_position: bool) -> float:
+        if every_position:
+            labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+            batch = batch | {"labels": labels}
+        start = time.perf_counter()
+        with machine.autocast():
+            log_probs = compute_token_log_probs(model, **batch)
+        (-log_probs.mean()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return time.perf_counter() - start
+
+    without: dict[str, Callable[[], AbstractContextManager[Any]]] = {
+        "nothing": nullcontext,
+        "shared beginnings": lambda: patch("support.head.pack", pack_apart),
+        EVERY_POSITION: nullcontext,
+        "the sparse embedding gradient": lambda: patch.object(F, "embedding", dense_embedding),
+        "written-out attention": lambda: patch("support.packing.SHORT_ROW", 0),
+        "the fused GELU": lambda: python_gelu(model),
+        "fused AdamW": lambda: patch.dict(optimizer.param_groups[0], fused=False),
+        "the whole packed path": lambda: patch("utils.can_pack", return_value=False),
+    }
+    if not machine.bf16:
+        without["oneDNN on AMD"] = lambda: patch("support.matmul.onednn_is_faster", lambda: False)
+    rows = []
+    for name, taken_out in without.items():
+        row = [name]
+        for batches in (sft, dpo):
+            with taken_out():  # the first round compiles kernels and grows the heap
+                times = [step_seconds(batch, name == EVERY_POSITION) for batch in batches * 2]
+            row.append(f"{median(times[STEPS:]):.2f}")
+        rows.append(row)
+    show_table(["taken out", "SFT s/step", "DPO s/step, without the reference"], rows)
+
+
+if __name__ == "__main__":
+    run_script(main, Settings, __doc__)
