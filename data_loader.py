@@ -124,10 +124,9 @@ def collate_fn(batch: Sequence[tuple[Tensor, Tensor]], pad_token_id: int = 50256
     }
 
 
-def make_batch(examples: Sequence[Example], device: torch.device | str = "cpu") -> Batch:
+def make_batch(examples: Sequence[Example]) -> Batch:
     # Padding is masked, so any id that every vocabulary has will do.
-    batch = collate_fn([example.shifted() for example in examples], pad_token_id=0)
-    return {name: tensor.to(device) for name, tensor in batch.items()}
+    return collate_fn([example.shifted() for example in examples], pad_token_id=0)
 
 
 def in_groups(items: Sequence[Item], size: int) -> list[list[Item]]:
@@ -175,7 +174,7 @@ def create_dataloader(
     max_length: int = MAX_LENGTH,
     shuffle: bool = True,
 ) -> DataLoader[tuple[Tensor, Tensor]]:
-    collate = partial(collate_fn, pad_token_id=tokenizer.eot_token)
+    collate = partial(collate_fn, pad_token_id=as_tokenizer(tokenizer).eot_token)
     dataset = JSONLDataset(jsonl_path, tokenizer, max_length)
     return DataLoader(dataset, batch_size=batch_size, shuffle=shuffle, collate_fn=collate)
 

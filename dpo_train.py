@@ -119,7 +119,7 @@ def reply_log_probs(model: Model, pairs: Sequence[Pair], machine: Machine) -> Te
     """log p(reply | prompt), a sum over the reply's tokens: [2, pairs], chosen then rejected."""
     examples = [pair.chosen for pair in pairs] + [pair.rejected for pair in pairs]
     with machine.autocast():
-        log_probs = compute_token_log_probs(model, **make_batch(examples, machine.device))
+        log_probs = compute_token_log_probs(model, **make_batch(examples))
     return log_probs.sum(dim=1).view(2, -1)
 
 

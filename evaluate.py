@@ -44,7 +44,6 @@ def compute_perplexity(
     loss, tokens = 0.0, 0
     with evaluating(model):
         for batch in islice(dataloader, max_batches):
-            batch = {name: tensor.to(model.device) for name, tensor in batch.items()}
             loss -= compute_token_log_probs(model, **batch).sum().item()
             tokens += int((batch["labels"] != IGNORE).sum())
     if not tokens:
@@ -59,8 +58,8 @@ def score(model: Model, examples: Sequence[Example]) -> list[list[float]]:
     size = max(TOKENS_PER_BATCH // longest, 1)
     scores = []
     for start in range(0, len(examples), size):
-        batch = make_batch(examples[start : start + size], model.device)
-        rows = zip(compute_token_log_probs(model, **batch), batch["labels"], strict=True)
+        batch = make_batch(examples[start : start + size])
+        rows = zip(compute_token_log_probs(model, **batch).cpu(), batch["labels"], strict=True)
         scores += [log_probs[labels != IGNORE].tolist() for log_probs, labels in rows]
     return scores
 

@@ -62,7 +62,7 @@ def train(settings: SFTSettings) -> Model:
             metrics = {"loss": 0.0}
             for batch in batches:
                 with machine.autocast():
-                    log_probs = compute_token_log_probs(model, **make_batch(batch, machine.device))
+                    log_probs = compute_token_log_probs(model, **make_batch(batch))
                 loss = -log_probs.sum() / learned_tokens  # log_probs: [batch, time]
                 loss.backward()
                 metrics["loss"] += loss.item()
@@ -96,9 +96,7 @@ def validate(model: Model, batches: list[list[Example]], machine: Machine) -> di
     total = 0.0
     with machine.autocast():
         for batch in batches:
-            total -= (
-                compute_token_log_probs(model, **make_batch(batch, machine.device)).sum().item()
-            )
+            total -= compute_token_log_probs(model, **make_batch(batch)).sum().item()
     return {"loss": total / count_learned(batches)} if batches else {}
 
 

@@ -39,6 +39,9 @@ def compute_token_log_probs(
 
     Everything is [batch, time]. The labels come already shifted from the loader.
     """
+    input_ids, attention_mask, labels = (
+        t.to(model.device) for t in (input_ids, attention_mask, labels)
+    )
     learned = labels != IGNORE
     if can_pack(model, attention_mask, learned):  # the same numbers with less work: docs/speed.md
         return packed_log_probs(model, input_ids, labels, learned)
@@ -54,7 +57,7 @@ def compute_log_probs(
 ) -> Tensor:
     """The mean over each row's learned tokens: [batch]."""
     log_probs = compute_token_log_probs(model, input_ids, attention_mask, labels)
-    return log_probs.sum(dim=1) / (labels != IGNORE).sum(dim=1).clamp(min=1)
+    return log_probs.sum(dim=1) / (labels != IGNORE).sum(dim=1).clamp(min=1).to(model.device)
 
 
 # Sampling

@@ -49,17 +49,19 @@ def draft_folder(folder: Path, model: str | Path, data: Data[Any]) -> Iterator[P
     draft.mkdir(parents=True)
     try:
         yield draft
-        stale = set(_files_of_earlier_run(folder))
-        for name in _names(draft):
-            (folder / name).parent.mkdir(exist_ok=True)
-            (draft / name).replace(folder / name)
-            stale.discard(folder / name)
-        for path in stale:
-            path.unlink()
-        with suppress(OSError):
-            (folder / "adapter").rmdir()
-    finally:
+    except BaseException:
         shutil.rmtree(draft, ignore_errors=True)
+        raise
+    stale = set(_files_of_earlier_run(folder))
+    for name in _names(draft):  # if a move fails, the rest of the finished run stays in the draft
+        (folder / name).parent.mkdir(exist_ok=True)
+        (draft / name).replace(folder / name)
+        stale.discard(folder / name)
+    for path in stale:
+        path.unlink()
+    shutil.rmtree(draft)
+    with suppress(OSError):
+        (folder / "adapter").rmdir()
 
 
 def save_run(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from support.head import centred_slices, compute_dtype
 from support.matmul import fast_products, product
-from support.packing import is_packed, transformer_body
+from support.packing import is_packed, without_peft
 
 MAX_ROWS = 128
 MAX_CACHED_TOKENS = 12_000  # for GPT-2 in fp32, 0.9 GB
@@ -23,7 +23,13 @@ def context_length(config: Any) -> int:
 
 
 def is_recurrent(model: Any) -> bool:
-    return bool(getattr(model, "_is_stateful", False))
+    """Such a model folds every token into a running state, padding included."""
+    kinds = set(getattr(model.config, "layer_types", None) or ())
+    return bool(kinds - {"full_attention", "sliding_attention"}) or not accepts(model, "cache")
+
+
+def accepts(model: Any, option: str) -> bool:
+    return option in inspect.signature(without_peft(model).forward).parameters
 
 
 @contextmanager
@@ -41,7 +47,7 @@ def batches_of_prompts(
     model: Any, prompts: Sequence[list[int]], limits: Sequence[int]
 ) -> Iterator[list[int]]:
     """Indices of prompts of like length, as many at a time as keep the cache small."""
-    max_rows = 1 if is_recurrent(model) else MAX_ROWS  # padding would enter a recurrent state
+    max_rows = 1 if is_recurrent(model) else MAX_ROWS
     batch: list[int] = []
     for row in sorted(range(len(prompts)), key=lambda row: len(prompts[row])):
         width = len(prompts[row]) + limits[batch[0] if batch else row]
@@ -70,14 +76,14 @@ class Decoder:
         if is_packed(model):
             weight = model.get_output_embeddings().weight
             self.head = list(centred_slices(weight, compute_dtype(weight)))
-        elif "logits_to_keep" in inspect.signature(model.forward).parameters:
+        elif accepts(model, "logits_to_keep"):
             self.options = {"logits_to_keep": 1}
 
     def next_logits(self) -> Tensor:
         """[rows, vocab], in fp32."""
         positions = (self.mask.cumsum(dim=1) - 1).clamp(min=0)
         with fast_products(self.head[0]) if self.head else nullcontext():
-            output = (transformer_body(self.model) if self.head else self.model)(
+            output = (without_peft(self.model).base_model if self.head else self.model)(
                 input_ids=self.unread,
                 attention_mask=self.mask,
                 position_ids=positions[:, -self.unread.shape[1] :],

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from support.console import say
 from support.models import Model
-from support.templates import CHATML_MARKERS, Template
+from support.templates import Template
 
 
 def add_adapters(model: Model, rank: int, template: Template) -> Model:
@@ -15,8 +15,9 @@ def add_adapters(model: Model, rank: int, template: Template) -> Model:
     from peft import LoraConfig, get_peft_model
 
     marker_rows = None
-    if template.name == "chatml":  # frozen, the markers' embeddings could never learn their use
-        markers = [template.tokenizer.controls[name] for name in CHATML_MARKERS]
+    # A base model has never used its turn markers, and frozen embeddings could not learn to.
+    if template.end_ids[-1] != template.tokenizer.eot_token:
+        markers = sorted({*template.new_ids, template.end_ids[-1]})
         reads, writes = model.get_input_embeddings(), model.get_output_embeddings()
         layers = [reads] if reads.weight is writes.weight else [reads, writes]
         marker_rows = {name: markers for name, layer in model.named_modules() if layer in layers}

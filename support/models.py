@@ -53,9 +53,10 @@ def load_model(
         raise _unusable(name, f"it has no weights for {min(found['missing_keys'])}")
     if any("MaskedLM" in kind for kind in config.architectures or ()):
         raise _unusable(name, "it does not read from left to right")
-    if template.name == "chatml":
+    if template.new_ids:
         _make_room_for_markers(model, template)
-    enable_packing(model)
+    if machine.device.type != "mps":  # untested there, so Apple GPUs keep to the usual path
+        enable_packing(model)
     model.to(machine.device).eval()
     if not quiet:
         say(f"Loaded {name}: {model.num_parameters() / 1e6:,.0f}M parameters, on {machine}.")
@@ -71,15 +72,14 @@ def _unusable(name: str | Path, reason: str) -> UserError:
 @torch.no_grad()
 def _make_room_for_markers(model: Model, template: Template) -> None:
     """New rows start as the average token, but <|im_end|> as the end token: it means the same."""
-    tokenizer, known = template.tokenizer, model.get_input_embeddings().num_embeddings
-    if tokenizer.n_vocab <= known:
-        return
-    model.resize_token_embeddings(tokenizer.n_vocab, mean_resizing=False)
+    tokenizer, new = template.tokenizer, template.new_ids
+    if tokenizer.n_vocab > model.get_input_embeddings().num_embeddings:  # some have rows to spare
+        model.resize_token_embeddings(tokenizer.n_vocab, mean_resizing=False)
     end = tokenizer.controls[CHATML_MARKERS[1]]
     for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
         for table in layer.parameters():
-            table[known:] = table[:known].mean(dim=0)
-            if end >= known:
+            table[new.start : new.stop] = table[: new.start].mean(dim=0)
+            if end in new:
                 table[end] = table[tokenizer.eot_token]
 
 

@@ -47,18 +47,23 @@ def enable_packing(model: Any) -> None:
 
 def is_packed(model: Any) -> bool:
     """False with dropout on, where two copies of a prompt would not be computed alike."""
-    return model.config._attn_implementation == _NAME and not model.training
+    if model.config._attn_implementation != _NAME or model.training:
+        return False
+    # The output layer must be its `weight` and no more, which an adapter on it would not be.
+    head = model.get_output_embeddings()
+    return type(head) is nn.Linear or type(head).__name__ == "TrainableTokensWrapper"
 
 
 def can_pack(model: Any, attention_mask: Tensor, learned: Tensor) -> bool:
     """Whether the model is ready for it, and no padding comes before a learned position."""
-    unbroken = attention_mask.bool().cumprod(dim=1).bool()
-    return is_packed(model) and bool(learned.any()) and bool(unbroken[learned].all())
+    if not (is_packed(model) and learned.any()):
+        return False
+    return bool(attention_mask.cumprod(dim=1)[learned].all())
 
 
-def transformer_body(model: Any) -> Any:
-    """The model without its output layer. peft wraps the whole model once more."""
-    return (model.get_base_model() if hasattr(model, "peft_config") else model).base_model
+def without_peft(model: Any) -> Any:
+    """The model inside peft's wrapper, adapters and all. Its `base_model` has no output layer."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def usual_size(size: int, step: int = 16) -> int:
@@ -88,7 +93,7 @@ def pack(input_ids: Tensor, learned: Tensor) -> Packing:
 
 def packed_hidden_states(model: Any, packing: Packing) -> Tensor:
     """The last hidden state of each packed token: [packed, width]."""
-    body, tokens = transformer_body(model), packing.tokens[None]
+    body, tokens = without_peft(model).base_model, packing.tokens[None]
     table = model.get_input_embeddings()
     if type(table) is nn.Embedding and table.weight is model.get_output_embeddings().weight:
         # The output layer gives this tied matrix a dense gradient. A sparse one from here is added

@@ -7,6 +7,7 @@ and the mask follows from the slots, with no search for token ids.
 
 import re
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import jinja2
@@ -55,10 +56,17 @@ class _Slot(NamedTuple):
 _Frame = list[str | int | _Slot]  # fixed text, a control token, or the text of a turn
 
 
+def _text_of(part: str | int | _Slot, turns: Sequence[Turn]) -> str:
+    if isinstance(part, _Slot):
+        return turns[part.turn].text.strip() if part.trimmed else turns[part.turn].text
+    return str(part)
+
+
 class Template:
     def __init__(self, name: TemplateName, tokenizer: Tokenizer) -> None:
         self.name = name
         self.tokenizer = tokenizer.with_controls(CHATML_MARKERS) if name == "chatml" else tokenizer
+        self.new_ids = range(tokenizer.n_vocab, self.tokenizer.n_vocab)
         if name == "model" and not has_chat_template(tokenizer):
             raise UserError("The model has no chat template. Use --template chatml or instruction.")
         self.source = "{{ bos_token }}" * len(tokenizer.start_ids) + SOURCES.get(name, "")
@@ -69,10 +77,16 @@ class Template:
         slot = next(p for p in frame if isinstance(p, _Slot) and p.turn == 1)
         after = frame[frame.index(slot) + 1 :]
         size = next((i + 1 for i, part in enumerate(after) if isinstance(part, int)), 0)
+        # Some templates write more before a reply than they give the model as its cue to reply,
+        # such as a space. The model must write that itself, so it is learned with the reply.
+        cue, before = self._frame(("user",), ready_to_reply=True)[-1], frame[frame.index(slot) - 1]
+        cue = cue if isinstance(cue, str) else ""
+        has_lead = isinstance(before, str) and before.startswith(cue)
+        self._lead = str(before).removeprefix(cue) if has_lead else ""
         self._trims_replies = slot.trimmed
         self._end_parts = after[:size]
-        self.end_ids = self._encode(self._end_parts, ()) or [tokenizer.eot_token]
-        self.closing_ids = self._encode(after[size:], ())  # after the last reply; not learned
+        self.end_ids = self._encode(self._end_parts) or [tokenizer.eot_token]
+        self.closing_ids = self._encode(after[size:])  # after the last reply; not learned
         stops = [self.end_ids[-1], tokenizer.eot_token, tokenizer.controls.get(CHATML_MARKERS[1])]
         self.stop_ids = [token for token in dict.fromkeys(stops) if token is not None]
 
@@ -92,22 +106,28 @@ class Template:
             for index, part in enumerate(frame):
                 if isinstance(part, _Slot) and prompt[part.turn].role == "assistant":
                     turn = prompt[part.turn]
-                    ids += self._encode(frame[start:index], prompt)
+                    parts, lead = frame[start:index], ""
+                    if parts and isinstance(parts[-1], str) and parts[-1].endswith(self._lead):
+                        parts[-1], lead = parts[-1].removesuffix(self._lead), self._lead
+                    ids += self._encode(parts, prompt, first=not ids)
                     learned += [False] * (len(ids) - len(learned))
-                    ids += self.encode_reply(turn.text)
+                    ids += self._encode_turn(lead, turn.text)
                     learned += [not turn.muted] * (len(ids) - len(learned))
                     start = index + 1
                     if frame[start : start + len(self._end_parts)] == self._end_parts:
                         start += len(self._end_parts)
-            ids += self._encode(frame[start:], prompt)
+            ids += self._encode(frame[start:], prompt, first=not ids)
         ids = ids or [self.tokenizer.eot_token]  # a first token needs one to be predicted from
         return ids, learned + [False] * (len(ids) - len(learned))
 
     def encode_reply(self, text: str, after: Prompt = ()) -> list[int]:
         """A reply and its end marker. After a verbatim prompt that is the plain end token."""
         if isinstance(after, str):
-            return [*self.tokenizer.encode(text), self.tokenizer.eot_token]
-        return self.tokenizer.encode(text.strip() if self._trims_replies else text) + self.end_ids
+            return [*self._encode([text], first=not after), self.tokenizer.eot_token]
+        return self._encode_turn(self._lead, text)
+
+    def _encode_turn(self, lead: str, text: str) -> list[int]:
+        return self._encode([lead, text.strip() if self._trims_replies else text]) + self.end_ids
 
     def check_ids(self, record: Record) -> list[int]:
         """The ids of a row that came as tokens, if this vocabulary has them all."""
@@ -122,8 +142,9 @@ class Template:
     def decode_reply(self, ids: Sequence[int], after: Prompt = ()) -> str:
         ids = ids[:-1] if self.has_stopped(ids) else ids
         # Some tokenizers drop the space before a text's first word, but a continuation needs it.
-        lead = self.tokenizer.encode("a") if isinstance(after, str) else []
-        return self.tokenizer.decode([*lead, *ids])[len(self.tokenizer.decode(lead)) :]
+        word = self.tokenizer.encode("a")
+        text = self.tokenizer.decode([*word, *ids])[len(self.tokenizer.decode(word)) :]
+        return text if isinstance(after, str) else text.removeprefix(self._lead)
 
     def spells(self, ids: Sequence[int], text: str, after: Prompt) -> bool:
         """Whether saved ids still stand for `text`: it may be edited, or the model another."""
@@ -133,19 +154,18 @@ class Template:
     def has_stopped(self, ids: Sequence[int]) -> bool:
         return bool(ids) and ids[-1] in self.stop_ids
 
-    def _encode(self, parts: _Frame, turns: Sequence[Turn]) -> list[int]:
+    def _encode(self, parts: _Frame, turns: Sequence[Turn] = (), first: bool = False) -> list[int]:
         """Text between two control tokens is encoded in one piece, as Hugging Face does it."""
         ids: list[int] = []
-        text = ""
-        for part in parts:
-            if isinstance(part, int):
-                ids += [*self.tokenizer.encode(text), part] if text else [part]
-                text = ""
-            elif isinstance(part, _Slot):
-                text += turns[part.turn].text.strip() if part.trimmed else turns[part.turn].text
-            else:
-                text += part
-        return ids + self.tokenizer.encode(text) if text else ids
+        for is_control, run in groupby(parts, key=lambda part: isinstance(part, int)):
+            if is_control:
+                ids += [part for part in run if isinstance(part, int)]
+            elif text := "".join(_text_of(part, turns) for part in run):
+                if first and not ids:
+                    ids += self.tokenizer.encode(text)
+                else:
+                    ids += self.tokenizer.encode_within(text, after_control=bool(ids))
+        return ids
 
     def _frame(self, roles: tuple[str, ...], ready_to_reply: bool) -> _Frame:
         if (roles, ready_to_reply) not in self._frames:

@@ -68,6 +68,25 @@ class Tokenizer:
             return self.encoding.encode_ordinary(text)
         return self.hf.encode(text, add_special_tokens=False, split_special_tokens=True)
 
+    def encode_within(self, text: str, after_control: bool = False) -> list[int]:
+        """Text that does not start a sequence.
+
+        SentencePiece tokenizers put a space before every text. One that is encoded behind a line
+        break gets none.
+        """
+        if not self._adds_space or (after_control and self._adds_space_after_control):
+            return self.encode(text)
+        return self.encode("\n" + text)[len(self.encode("\n")) :]
+
+    @cached_property
+    def _adds_space(self) -> bool:
+        return self.decode(self.encode("a") + self.encode("b")) == "a b"
+
+    @cached_property
+    def _adds_space_after_control(self) -> bool:
+        ids = self.hf.encode(self.hf.eos_token + "a", add_special_tokens=False)
+        return ids[1:] == self.encode("a")
+
     def decode(self, ids: Sequence[int]) -> str:
         """Half a character comes out as U+FFFD. Ids of a model's spare rows come out as nothing."""
         ids = [token for token in ids if token < self.n_vocab]

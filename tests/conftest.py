@@ -43,6 +43,7 @@ ARCHITECTURES = {
     "mistral": {**GROUPED, "sliding_window": 4},
     "granite": {**GROUPED, "logits_scaling": 4.0},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "rwkv": {"hidden_size": 32, "num_hidden_layers": 2, "rescale_every": 0},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
 }
 

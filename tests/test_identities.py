@@ -20,7 +20,7 @@ EXAMPLES = [
 
 
 def naive(model, input_ids, attention_mask, labels):
-    logits = model(input_ids=input_ids, attention_mask=attention_mask).logits
+    logits = model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits
     return -torch.nn.functional.cross_entropy(logits.mT, labels, reduction="none")
 
 
@@ -65,6 +65,14 @@ def test_a_sliding_window_in_a_packable_architecture_takes_the_plain_path(tmp_pa
     window = {"use_sliding_window": True, "sliding_window": 2, "max_window_layers": 0}
     folder = save_tiny(tmp_path, "qwen2", initializer_range=0.2, **window)
     assert_same(load(folder)[0], load_plainly(folder), make_batch(EXAMPLES))
+
+
+def test_an_adapter_on_the_output_layer_takes_the_plain_path(tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+    model = peft.get_peft_model(load(save_tiny(tmp_path, "llama"))[0], config).eval()
+    batch = make_batch(EXAMPLES)
+    torch.testing.assert_close(compute_token_log_probs(model, **batch), naive(model, **batch))
 
 
 def test_left_padding_takes_the_plain_path(lively):

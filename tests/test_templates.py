@@ -104,6 +104,23 @@ def test_a_models_own_template_gives_hugging_faces_ids_even_if_it_trims():
     assert ids == tokenizer.apply_chat_template(chat)["input_ids"]
 
 
+@pytest.mark.parametrize("template", ["model", "instruction"])
+def test_a_sentencepiece_tokenizer_gets_no_stray_spaces(template):
+    letters = ["<unk>", "<s>", "</s>", "▁", "\n", *map(chr, range(33, 127)), "▁H", "▁F", "▁["]
+    merges = [("▁", "H"), ("▁", "F"), ("▁", "[")]
+    vocab = {token: index for index, token in enumerate(letters)}
+    tokenizer = transformers.LlamaTokenizer(vocab=vocab, merges=merges, add_bos_token=True)
+    tokenizer.chat_template = (  # a space before the reply, which the cue to reply lacks
+        "{% for m in messages %}{% if m.role == 'user' %}{{ '<s>[Q] ' + m.content + ' [A]' }}"
+        "{% else %}{{ ' ' + m.content + ' </s>' }}{% endif %}{% endfor %}"
+    )
+    ours, chat = Template(template, Tokenizer(tokenizer)), [*CHAT[1:3], *CHAT[4:]]
+    source = ours.source if template == "instruction" else None
+    expected = tokenizer.apply_chat_template(chat, chat_template=source)["input_ids"]
+    assert tokenize(as_record(chat), ours)[0] == expected
+    assert tokenize(Record("Sing", "ing"), ours)[0] == [*tokenizer.encode("Singing"), 2]
+
+
 def test_a_template_that_would_lose_the_system_prompt_is_refused():
     source = OWN.replace("in messages", "in messages if m.role != 'system'")
     with pytest.raises(UserError, match="leaves out a system turn"):
