@@ -133,9 +133,11 @@ def in_groups(items: Sequence[Item], size: int) -> list[list[Item]]:
     return [list(items[start : start + size]) for start in range(0, len(items), size)]
 
 
-def plan_steps(items: Sequence[Item], settings: TrainSettings) -> list[list[list[Item]]]:
+def plan_steps(
+    items: Sequence[Item], settings: TrainSettings, processes: int = 1
+) -> list[list[list[Item]]]:
     """The whole run in advance: its optimizer steps, each a list of batches of items."""
-    per_step = settings.batch_size * settings.grad_accum
+    per_step = settings.batch_size * settings.grad_accum * processes
     total = settings.max_steps or math.ceil(settings.epochs * math.ceil(len(items) / per_step))
     shuffler = random.Random(settings.seed)
     steps: list[list[Item]] = []

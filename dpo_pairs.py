@@ -9,19 +9,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal
+from typing import Literal
 
 from tiktoken import Encoding
 
 from data_loader import Example, make_example, prompt_overflow
 from support.console import count, say, warn
-from support.devices import Machine
 from support.errors import UserError
 from support.figures import wins
 from support.models import Model
 from support.pair_files import write_pairs
-from support.preparing import Data
 from support.records import IGNORE, Prompt, Record, prompt_text
+from support.saves import Saves
 from support.settings import TrainSettings
 from support.templates import Template
 from support.text_metrics import repetition, words
@@ -29,6 +28,7 @@ from support.tokenizer import Tokenizer, as_tokenizer
 from utils import Sampling, generate_replies
 
 PairSource = Literal["temperature", "data", "best-of-n"]
+Sides = list[tuple[list[int], list[int]]]
 
 CAREFUL = Sampling(temperature=0.7, top_k=40)  # the chosen side
 WILD = Sampling(temperature=1.5, top_k=50)  # the rejected side
@@ -66,39 +66,19 @@ class Pair:
     reference_logps: list[float] | None = None  # of the chosen and the rejected reply
 
 
-def collect_pairs(
-    model: Model, data: Data[Any], machine: Machine, folder: Path
-) -> tuple[list[Pair], list[Pair]]:
+def collect_pairs(model: Model, saves: Saves, folder: Path) -> tuple[list[Pair], list[Pair]]:
     """The training and the held-out pairs, which are also saved in `folder` to look at."""
-    settings: PairSettings = data.settings
+    data = saves.data
     train, held_out = data.train, data.held_out
-    if settings.pairs_from or train[0].rejected is None:
-        source, wanted = settings.pairs_from or "temperature", settings.num_pairs
-        if settings.max_steps:  # no more than the run will reach
-            wanted = min(wanted, settings.max_steps * settings.batch_size * settings.grad_accum)
-        train = pick_prompts(train, wanted, settings.seed)
-        held_out = pick_prompts(held_out, (wanted + 1) // 2, settings.seed)
-        say(f"Sampling pairs ({source}) for {len(train)} + {len(held_out)} held-out prompts ...")
-        with machine.autocast():
-            sampled = sample_pairs(
-                model,
-                data.template,
-                train + held_out,
-                source,
-                max_new_tokens=settings.max_new_tokens,
-                num_samples=settings.num_samples,
-                seed=settings.seed,
-            )
-        held_out_prompts = {record.prompt for record in held_out}
-        train = [record for record in sampled if record.prompt not in held_out_prompts]
-        held_out = [record for record in sampled if record.prompt in held_out_prompts]
-
+    if data.settings.pairs_from or train[0].rejected is None:
+        train, held_out = make_own_pairs(model, saves)
     pairs = build_pairs(train, data.template, data.max_length)
     held_out_pairs = build_pairs(held_out, data.template, data.max_length, "held-out pair")
     if not pairs:
         raise UserError(f"No pair from {data.file.path} has two different replies. Use other data.")
-    write_pairs((pair.record for pair in pairs), folder / "pairs.jsonl")
-    write_pairs((pair.record for pair in held_out_pairs), folder / "held_out_pairs.jsonl")
+    if saves.engine.is_main:
+        write_pairs((pair.record for pair in pairs), folder / "pairs.jsonl")
+        write_pairs((pair.record for pair in held_out_pairs), folder / "held_out_pairs.jsonl")
     # If one side is nearly always the longer, DPO can learn length in place of your preference.
     longer = fmean(wins(p.chosen.learned_tokens, p.rejected.learned_tokens) for p in pairs)
     say(
@@ -108,12 +88,43 @@ def collect_pairs(
     return pairs, held_out_pairs
 
 
+def make_own_pairs(model: Model, saves: Saves) -> tuple[list[Record], list[Record]]:
+    """Sampled pairs for some of the training prompts, and for some of the held-out ones."""
+    data, engine = saves.data, saves.engine
+    settings: PairSettings = data.settings
+    source, wanted = settings.pairs_from or "temperature", settings.num_pairs
+    if settings.max_steps:  # no more than the run will reach
+        per_step = settings.batch_size * settings.grad_accum * engine.processes
+        wanted = min(wanted, settings.max_steps * per_step)
+    train = pick_prompts(data.train, wanted, settings.seed)
+    held_out = pick_prompts(data.held_out, (wanted + 1) // 2, settings.seed)
+
+    def sample() -> Sides:
+        say(f"Sampling pairs ({source}) for {len(train)} + {len(held_out)} held-out prompts ...")
+        with engine.autocast():
+            return sample_sides(
+                model.to(engine.machine.device),  # one that is to be sharded is not there yet
+                data.template,
+                train + held_out,
+                source,
+                max_new_tokens=settings.max_new_tokens,
+                num_samples=settings.num_samples,
+                seed=settings.seed,
+            )
+
+    sides = saves.remember("sampled", sample)
+    return (
+        as_pairs(train, sides[: len(train)], data.template),
+        as_pairs(held_out, sides[len(train) :], data.template),
+    )
+
+
 def pick_prompts(records: list[Record], wanted: int, seed: int) -> list[Record]:
     distinct = list({record.prompt: record for record in records}.values())
     return random.Random(seed).sample(distinct, min(wanted, len(distinct)))
 
 
-def sample_pairs(
+def sample_sides(
     model: Model,
     template: Template,
     records: Sequence[Record],
@@ -123,8 +134,8 @@ def sample_pairs(
     num_samples: int = PairSettings.num_samples,
     score: Callable[[str, str], float] = score_reply,
     seed: int | None = None,
-) -> list[Record]:
-    """Give each record a chosen and a rejected reply."""
+) -> Sides:
+    """The ids of a chosen and a rejected reply to each record's prompt."""
     prompts: list[Prompt] = [record.prompt for record in records]
     seeds = random.Random(seed)
 
@@ -147,11 +158,15 @@ def sample_pairs(
             scores = [score(prompt_text(prompt), text) for text in texts]
             chosen.append(replies[scores.index(max(scores))])
             rejected.append(replies[scores.index(min(scores))])  # the same reply if all tie
+    return list(zip(chosen, rejected, strict=True))
 
-    # A pair keeps its ids: encoding the text again may give other tokens than were sampled.
+
+def as_pairs(records: Sequence[Record], sides: Sides, template: Template) -> list[Record]:
+    """A pair keeps its ids: encoding the text again may give other tokens than were sampled."""
+    prompts = [record.prompt for record in records]
     pairs = [
         Record(p, template.decode_reply(c, p), template.decode_reply(r, p), ids=(c, r))
-        for p, c, r in zip(prompts, chosen, rejected, strict=True)
+        for p, (c, r) in zip(prompts, sides, strict=True)
     ]
     filled = [pair for pair in pairs if pair.reply.strip() and (pair.rejected or "").strip()]
     if len(filled) < len(pairs):
@@ -207,7 +222,8 @@ def create_preference_pairs(
     """
     template = Template("none", as_tokenizer(tokenizer))
     records = [Record(prompts[i % len(prompts)], "") for i in range(num_pairs if prompts else 0)]
-    sampled = sample_pairs(model, template, records, max_new_tokens=max_new_tokens, seed=seed)
+    sides = sample_sides(model, template, records, max_new_tokens=max_new_tokens, seed=seed)
+    sampled = as_pairs(records, sides, template)
     records = [pair.record for pair in build_pairs(sampled, template, max_length=2**31)]
     return [
         {"prompt": prompt_text(r.prompt), "chosen": r.reply, "rejected": r.rejected or ""}

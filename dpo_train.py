@@ -17,7 +17,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils import clip_grad_norm_
 
 from data_loader import in_groups, make_batch, plan_steps
 from dpo_pairs import Pair, PairSettings, collect_pairs
@@ -25,14 +24,15 @@ from dpo_pairs import create_preference_pairs as create_preference_pairs
 from dpo_variants import LossSettings, variant_loss
 from support.checkpoints import draft_folder, save_run
 from support.cli import run_script
-from support.console import say, with_progress
-from support.devices import Machine, choose_machine
-from support.lora import add_adapters
-from support.models import Model, load_model
+from support.console import say
+from support.engine import Engine
+from support.models import Model
 from support.preparing import prepare_data
 from support.records import IGNORE
-from support.run_log import RunLog, add_share
+from support.run_log import RunLog
+from support.saves import Saves
 from support.settings import DPO_DIR, SFT_DIR
+from support.trainable import load_trainable
 from utils import compute_token_log_probs, create_optimizer
 
 
@@ -43,7 +43,7 @@ class DPOSettings(LossSettings, PairSettings):
     output_dir: Path = DPO_DIR
     """Where the trained model goes."""
     learning_rate: float | None = None
-    """The peak learning rate. By default 2e-5, or 2e-4 with LoRA."""
+    """The peak learning rate. By default 1e-5, or 1e-4 with LoRA."""
     warmup_steps: int = 3
     """Steps over which the learning rate climbs to its peak."""
     log_every: int = 5
@@ -69,43 +69,47 @@ def dpo_loss(
 
 
 def train(settings: DPOSettings) -> Model:
-    machine = choose_machine(settings)
     data = prepare_data(settings, settings.model, pairs=True)
+    engine = Engine(data.settings)  # on a laptop, its methods are PyTorch's of the same name
+    saves = Saves("dpo", data, engine)
+    if saves.is_finished:
+        return saves.finished_model()
 
-    with draft_folder(settings.output_dir, settings.model, data) as folder:
+    with draft_folder(saves) as folder:
         # Dropout stays off: with it, the policy would differ from the reference by mere chance.
-        policy = load_model(settings.model, data.template, machine)
-        pairs, held_out = collect_pairs(policy, data, machine, folder)
+        policy = load_trainable(data, engine)
+        pairs, held_out = collect_pairs(policy, saves, folder)
         held_out_batches = in_groups(held_out, settings.batch_size)
-        steps = plan_steps(pairs, settings)
-        policy = add_adapters(policy, settings.lora_rank, data.template)
-        peak_rate = settings.learning_rate or (2e-4 if settings.lora_rank else 2e-5)
+        steps = plan_steps(pairs, settings, engine.processes)
+        peak_rate = settings.learning_rate or (1e-4 if settings.lora_rank else 1e-5)
         optimizer, scheduler = create_optimizer(policy, peak_rate, len(steps), settings)
-        log = RunLog(folder, settings)
-        record_reference(policy, list(chain(*steps, held_out_batches)), machine)
-        log.before_training(validate(policy, held_out_batches, settings, machine))
+        policy, optimizer = engine.prepare(policy, optimizer)
+        log = RunLog(folder, engine)
+        record_reference(policy, list(chain(*steps, held_out_batches)), saves)
+        if not saves.resumed:
+            log.before_training(validate(policy, held_out_batches, settings, engine))
 
-        for step, batches in log.track(steps):
+        for step, batches in saves.resumable(steps, scheduler, log):
             # Every pair of the step counts the same, however the batches are divided.
             step_pairs = list(chain(*batches))
             metrics: dict[str, float] = {}
-            for batch in batches:
-                loss, figures = batch_loss(policy, batch, step_pairs, settings, machine)
+            for batch in engine.my_batches(batches):
+                loss, figures = batch_loss(policy, batch, step_pairs, settings, engine)
                 share = len(batch) / len(step_pairs)
-                (loss * share).backward()
-                add_share(metrics, figures, share)
+                engine.backward(loss * share)
+                engine.add(metrics, figures, share)
 
-            metrics["grad_norm"] = clip_grad_norm_(policy.parameters(), settings.grad_clip).item()
+            metrics["grad_norm"] = engine.clip_grad_norm_(settings.grad_clip)
             learning_rate = optimizer.param_groups[0]["lr"]
             optimizer.step()
             optimizer.zero_grad()
             scheduler.step()
 
             evaluate = log.is_time_to_evaluate(step)
-            checked = validate(policy, held_out_batches, settings, machine) if evaluate else {}
+            checked = validate(policy, held_out_batches, settings, engine) if evaluate else {}
             log.write(step, metrics, learning_rate, checked)
 
-        policy = save_run(folder, "dpo", policy, data, [pair.record for pair in pairs], log)
+        policy = save_run(folder, saves, [pair.record for pair in pairs], log)
     say(f"\nSaved the model, pairs.jsonl and reward_margin.png in {settings.output_dir}.")
     usual = (Path(settings.model), settings.output_dir) == (SFT_DIR, DPO_DIR)
     say(
@@ -115,24 +119,31 @@ def train(settings: DPOSettings) -> Model:
     return policy
 
 
-def reply_log_probs(model: Model, pairs: Sequence[Pair], machine: Machine) -> Tensor:
+def reply_log_probs(model: Model, pairs: Sequence[Pair], engine: Engine) -> Tensor:
     """log p(reply | prompt), a sum over the reply's tokens: [2, pairs], chosen then rejected."""
     examples = [pair.chosen for pair in pairs] + [pair.rejected for pair in pairs]
-    with machine.autocast():
+    with engine.autocast():
         log_probs = compute_token_log_probs(model, **make_batch(examples))
     return log_probs.sum(dim=1).view(2, -1)
 
 
 @torch.no_grad()
-def record_reference(model: Model, batches: list[list[Pair]], machine: Machine) -> None:
+def record_reference(model: Model, batches: list[list[Pair]], saves: Saves) -> None:
     """Before its first step the policy is the reference. So score each pair now, once, and no
     second model is needed."""
-    with machine.autocast():  # around all batches, so that the weights are converted once
-        for batch in with_progress(batches, "Scoring the reference"):
-            if new := [pair for pair in batch if pair.reference_logps is None]:
-                logps = reply_log_probs(model, new, machine).T.tolist()
-                for pair, both in zip(new, logps, strict=True):
-                    pair.reference_logps = both
+    engine = saves.engine
+    pairs = list({id(pair): pair for pair in chain(*batches)}.values())  # epochs repeat them
+
+    def score(batch: list[Pair]) -> list[list[float]]:
+        return reply_log_probs(model, batch, engine).T.tolist()
+
+    def score_all() -> list[list[list[float]]]:
+        with engine.autocast():  # around all batches, so that the weights are converted once
+            groups = in_groups(pairs, engine.settings.batch_size)
+            return engine.map(score, groups, "Scoring the reference")
+
+    for pair, logps in zip(pairs, chain(*saves.remember("reference", score_all)), strict=True):
+        pair.reference_logps = logps
 
 
 def batch_loss(
@@ -140,10 +151,10 @@ def batch_loss(
     pairs: list[Pair],
     step_pairs: list[Pair],
     settings: DPOSettings,
-    machine: Machine,
+    engine: Engine,
 ) -> tuple[Tensor, dict[str, float]]:
     """The loss of some pairs, and the figures to log."""
-    logps = reply_log_probs(policy, pairs, machine)  # [2, pairs]
+    logps = reply_log_probs(policy, pairs, engine)  # [2, pairs]
     reference = logps.new_tensor([pair.reference_logps for pair in pairs]).T
     loss, chosen, rejected = dpo_loss(logps[0], logps[1], reference[0], reference[1], settings.beta)
     if settings.is_variant:
@@ -163,14 +174,14 @@ def batch_loss(
 
 @torch.no_grad()
 def validate(
-    policy: Model, batches: list[list[Pair]], settings: DPOSettings, machine: Machine
+    policy: Model, batches: list[list[Pair]], settings: DPOSettings, engine: Engine
 ) -> dict[str, float]:
     """The same figures on pairs whose prompts the model never trains on."""
     pairs = list(chain(*batches))
     metrics: dict[str, float] = {}
-    for batch in batches:
-        _, figures = batch_loss(policy, batch, pairs, settings, machine)
-        add_share(metrics, figures, len(batch) / len(pairs))
+    for batch in engine.my_batches(batches):
+        _, figures = batch_loss(policy, batch, pairs, settings, engine)
+        engine.add(metrics, figures, len(batch) / len(pairs))
     return metrics
 
 

@@ -6,6 +6,7 @@ python quickstart.py test    does the same set-up, then runs the tests
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -18,7 +19,11 @@ STEPS = ("data_loader.py", "sft_train.py", "dpo_train.py", "evaluate.py")
 
 
 def run(python: object, *arguments: str, remedy: str) -> None:
-    if subprocess.run([str(python), *arguments], cwd=PROJECT, check=False).returncode:
+    # Ctrl-C reaches the script too. Wait while it saves, where subprocess.run would kill it.
+    earlier = signal.signal(signal.SIGINT, lambda *_: None)
+    code = subprocess.run([str(python), *arguments], cwd=PROJECT, check=False).returncode
+    signal.signal(signal.SIGINT, earlier)
+    if code:
         sys.exit(remedy)
 
 

@@ -11,19 +11,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.utils import clip_grad_norm_
 
 from data_loader import Example, build_examples, in_groups, make_batch, plan_steps
 from support.checkpoints import draft_folder, save_run
 from support.cli import run_script
 from support.console import excerpt, say, warn
-from support.devices import Machine, choose_machine
-from support.lora import add_adapters
-from support.models import Model, load_model
+from support.engine import Engine
+from support.models import Model
 from support.preparing import Data, prepare_data, sample_prompt
 from support.records import prompt_text
 from support.run_log import RunLog
+from support.saves import Saves
 from support.settings import GPT2, SFT_DIR, TrainSettings
+from support.trainable import load_trainable
 from utils import Sampling, compute_token_log_probs, create_optimizer, generate_replies
 
 
@@ -31,55 +31,57 @@ from utils import Sampling, compute_token_log_probs, create_optimizer, generate_
 class SFTSettings(TrainSettings):
     model: str = GPT2
     """The model to start from: a Hugging Face name or a folder."""
-    output_dir: Path = SFT_DIR
-    """Where the trained model goes."""
     learning_rate: float | None = None
     """The peak learning rate. By default 1e-4, or 1e-3 with LoRA."""
 
 
 def train(settings: SFTSettings) -> Model:
-    machine = choose_machine(settings)
     data = prepare_data(settings, settings.model)
     if any(record.rejected for record in data.train):
         warn("these rows are preference pairs. SFT trains on the chosen side.")
     examples = build_examples(data.train, data.template, data.max_length)
     held_out = build_examples(data.held_out, data.template, data.max_length, "held-out row")
     held_out_batches = in_groups(held_out, settings.batch_size)
-    steps = plan_steps(examples, settings)
+    engine = Engine(data.settings)  # on a laptop, its methods are PyTorch's of the same name
+    saves = Saves("sft", data, engine)
+    if saves.is_finished:
+        return saves.finished_model()
 
-    with draft_folder(settings.output_dir, settings.model, data) as folder:
-        model = load_model(settings.model, data.template, machine)
-        model = add_adapters(model, settings.lora_rank, data.template)
+    with draft_folder(saves) as folder:
+        model = load_trainable(data, engine)
+        steps = plan_steps(examples, settings, engine.processes)
         peak_rate = settings.learning_rate or (1e-3 if settings.lora_rank else 1e-4)
         optimizer, scheduler = create_optimizer(model, peak_rate, len(steps), settings)
-        show_sample(model, data, machine)
-        log = RunLog(folder, settings)
-        log.before_training(validate(model, held_out_batches, machine))
+        model, optimizer = engine.prepare(model, optimizer)
+        log = RunLog(folder, engine)
+        if not saves.resumed:
+            show_sample(data, engine)
+            log.before_training(validate(model, held_out_batches, engine))
 
-        for step, batches in log.track(steps):
+        for step, batches in saves.resumable(steps, scheduler, log):
             # Every learned token of the step counts the same, however the batches are divided.
             learned_tokens = count_learned(batches)
-            metrics = {"loss": 0.0}
-            for batch in batches:
-                with machine.autocast():
+            metrics: dict[str, float] = {}
+            for batch in engine.my_batches(batches):
+                with engine.autocast():
                     log_probs = compute_token_log_probs(model, **make_batch(batch))
                 loss = -log_probs.sum() / learned_tokens  # log_probs: [batch, time]
-                loss.backward()
-                metrics["loss"] += loss.item()
+                engine.backward(loss)
+                engine.add(metrics, {"loss": loss.item()})
 
-            metrics["grad_norm"] = clip_grad_norm_(model.parameters(), settings.grad_clip).item()
+            metrics["grad_norm"] = engine.clip_grad_norm_(settings.grad_clip)
             learning_rate = optimizer.param_groups[0]["lr"]
             optimizer.step()
             optimizer.zero_grad()
             scheduler.step()
 
             evaluate = log.is_time_to_evaluate(step)
-            checked = validate(model, held_out_batches, machine) if evaluate else {}
+            checked = validate(model, held_out_batches, engine) if evaluate else {}
             log.write(step, metrics, learning_rate, checked)
             if evaluate:
-                show_sample(model, data, machine)
+                show_sample(data, engine)
 
-        model = save_run(folder, "sft", model, data, data.train, log)
+        model = save_run(folder, saves, data.train, log)
     say(f"\nSaved the model, metrics.jsonl and loss.png in {settings.output_dir}.")
     elsewhere = f" --model {settings.output_dir}" if settings.output_dir != SFT_DIR else ""
     say(f"Next: python dpo_train.py{elsewhere}")
@@ -91,20 +93,24 @@ def count_learned(batches: list[list[Example]]) -> int:
 
 
 @torch.no_grad()
-def validate(model: Model, batches: list[list[Example]], machine: Machine) -> dict[str, float]:
+def validate(model: Model, batches: list[list[Example]], engine: Engine) -> dict[str, float]:
     """The same loss on rows that the model never trains on. If it rises, the model memorises."""
-    total = 0.0
-    with machine.autocast():
-        for batch in batches:
-            total -= compute_token_log_probs(model, **make_batch(batch)).sum().item()
-    return {"loss": total / count_learned(batches)} if batches else {}
+    learned_tokens = count_learned(batches)
+    metrics: dict[str, float] = {}
+    with engine.autocast():
+        for batch in engine.my_batches(batches):
+            log_probs = compute_token_log_probs(model, **make_batch(batch))
+            engine.add(metrics, {"loss": -log_probs.sum().item() / learned_tokens})
+    return metrics
 
 
-def show_sample(model: Model, data: Data[SFTSettings], machine: Machine) -> None:
+def show_sample(data: Data[SFTSettings], engine: Engine) -> None:
     """A falling loss can hide a broken model. A reply cannot."""
-    prompt = sample_prompt(data)
-    with machine.autocast():
-        [reply] = generate_replies(model, data.template, [prompt], Sampling(max_new_tokens=48))
+    if engine.sharding:  # no process holds enough of the model to generate alone
+        return
+    prompt, sampling = sample_prompt(data), Sampling(max_new_tokens=48)
+    with engine.autocast():
+        [reply] = generate_replies(engine.model, data.template, [prompt], sampling)
     ending = "" if data.template.has_stopped(reply) else " [does not stop]"
     say(f"  > {excerpt(prompt_text(prompt), 80)}", "dim")
     say(f"  {excerpt(data.template.decode_reply(reply), 400)}{ending}", "cyan")

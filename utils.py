@@ -196,6 +196,7 @@ def create_optimizer(
         {"params": [w for w in weights if w.ndim >= 2], "weight_decay": settings.weight_decay},
         {"params": [w for w in weights if w.ndim < 2], "weight_decay": 0.0},
     ]
+    groups = [group for group in groups if group["params"]]  # LoRA trains only matrices
     optimizer = torch.optim.AdamW(groups, lr=learning_rate, fused=True)
     warmup, schedule = settings.warmup_steps, settings.schedule
     return optimizer, LambdaLR(

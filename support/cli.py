@@ -1,16 +1,33 @@
 """Turns a settings class into flags, and a user's mistake into one line and an exit code."""
 
+import argparse
 import io
+import os
+import shlex
+import signal
+import subprocess
 import sys
 from collections.abc import Callable
-from typing import TypeVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
 
 import tyro
 
-from support.console import visible
-from support.errors import UserError
+from support.config_files import read_config
+from support.console import say, visible
+from support.errors import Stopped, UserError, is_out_of_memory
 
 Settings = TypeVar("Settings")
+
+# Two ways to say one thing. A flag for one also overrides the other in a config file.
+_RIVALS = {"epochs": "max_steps", "val_fraction": "val_data", "val_data": "val_fraction"}
+
+
+@dataclass(kw_only=True)
+class Configurable:
+    config: Path | None = None
+    """A YAML, TOML or JSON file of these settings. Flags win over it."""
 
 
 def run_script(
@@ -19,19 +36,58 @@ def run_script(
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # not every console can show every character
-    # tyro would put a failed check in a box of its own, so the checks run after it has parsed.
-    unchecked = type(settings.__name__, (settings,), {"__post_init__": lambda self: None})
     try:
-        flags: object = tyro.cli(
-            unchecked, description=description, config=(tyro.conf.FlagCreatePairsOff,)
-        )
-        main(settings(**vars(flags)))
+        main(_parse(settings, description))
     except UserError as error:
         sys.exit(visible(f"Error: {error}"))
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         problem = f"{where}{error.strerror or error}"
         sys.exit(visible(f"Error: {problem}. Check the path, its permissions and the free space."))
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        sys.exit(f"Error: out of memory. {_memory_advice(settings)}")
+    except Stopped as stop:
+        say(f"\n{stop} {_how_to_continue()}")
+        sys.exit(128 + (stop.signal or signal.SIGTERM))
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
-        sys.exit(130)
+        sys.exit(128 + signal.SIGINT)
+
+
+def _parse(settings: type[Settings], description: str | None) -> Settings:
+    # tyro would put a failed check in a box of its own, so the checks run after it has parsed.
+    unchecked: Any = dataclass(kw_only=True)(
+        type(settings.__name__, (Configurable, settings), {"__post_init__": lambda self: None})
+    )
+    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    finder.add_argument("--config", type=Path, nargs="?")
+    path = finder.parse_known_args()[0].config
+    from_file = read_config(path, unchecked) if path else {}
+    for word in sys.argv[1:]:
+        if word.startswith("--"):
+            from_file.pop(_RIVALS.get(word[2:].partition("=")[0].replace("-", "_"), ""), None)
+    # Only a switch that a file has turned on needs a --no- form.
+    style = () if path else (tyro.conf.FlagCreatePairsOff,)
+    flags = tyro.cli(
+        unchecked, default=unchecked(**from_file), description=description, config=style
+    )
+    return settings(**{name: value for name, value in vars(flags).items() if name != "config"})
+
+
+def _how_to_continue() -> str:
+    words = [word for word in sys.argv if word != "--resume"] + ["--resume"]
+    command = subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    if "LOCAL_RANK" in os.environ:
+        return f"To continue, give the same launcher:\n  {command}"
+    return f"To continue:\n  python {command}"
+
+
+def _memory_advice(settings: type) -> str:
+    if not hasattr(settings, "grad_accum"):
+        return "Try a lower --max-new-tokens, a smaller model, or --device cpu."
+    return (
+        "Try, in this order: half the --batch-size with twice the --grad-accum, "
+        "--gradient-checkpointing, a lower --max-length, --lora-rank 8, and then --load-in-4bit."
+    )

@@ -1,17 +1,17 @@
 """Terminal output. Everything printed passes through `visible`, so text stays text."""
 
+import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
 
 from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-Item = TypeVar("Item")
-
-console = Console(markup=False, highlight=False, emoji=False)
+# Of the processes that a launcher starts, only the first speaks.
+_is_follower = "LOCAL_RANK" in os.environ and os.environ.get("RANK", "0") != "0"
+console = Console(markup=False, highlight=False, emoji=False, quiet=_is_follower)
 
 # Characters that steer a terminal or reorder a line, and those that cannot be encoded.
 _STEERING = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -65,8 +65,3 @@ def progress_bar() -> progress.Progress:
         refresh_per_second=2,
         disable=not console.is_terminal,
     )
-
-
-def with_progress(items: Sequence[Item], description: str) -> Iterator[Item]:
-    with progress_bar() as bar:
-        yield from bar.track(items, description=description)

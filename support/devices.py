@@ -19,13 +19,22 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 class Machine:
     device: torch.device
     bf16: bool
+    fp16: bool = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.bf16 else torch.float16 if self.fp16 else torch.float32
 
     def autocast(self) -> torch.autocast:
-        """Matrix products run in bf16 inside this context. The weights stay fp32."""
-        return torch.autocast(self.device.type, dtype=torch.bfloat16, enabled=self.bf16)
+        """Matrix products run in 16 bits inside this context. The weights stay fp32."""
+        dtype = torch.float16 if self.fp16 else torch.bfloat16
+        return torch.autocast(self.device.type, dtype=dtype, enabled=self.bf16 or self.fp16)
 
     def __str__(self) -> str:
-        return f"{self.device} in {'bf16' if self.bf16 else 'fp32'}"
+        return f"{self.device} in {'bf16' if self.bf16 else 'fp16' if self.fp16 else 'fp32'}"
+
+
+CPU = Machine(torch.device("cpu"), bf16=False)
 
 
 def choose_machine(settings: MachineSettings) -> Machine:
@@ -36,8 +45,13 @@ def choose_machine(settings: MachineSettings) -> Machine:
             f"This {device.type} device has no bf16 instructions, and emulating them is many "
             "times slower. Use --precision fp32."
         )
+    if settings.precision == "fp16" and device.type != "cuda":
+        raise UserError("--precision fp16 is for CUDA GPUs. Use --precision auto.")
+    precision = settings.precision
+    if precision == "auto":
+        precision = "bf16" if native else "fp16" if device.type == "cuda" else "fp32"
     torch.manual_seed(settings.seed)
-    return Machine(device, native and settings.precision != "fp32")
+    return Machine(device, bf16=precision == "bf16", fp16=precision == "fp16")
 
 
 def _choose_device(name: str) -> torch.device:

@@ -1,5 +1,8 @@
 """Errors that the user can put right. Scripts print them without a traceback."""
 
+import re
+from pathlib import Path
+
 
 class UserError(ValueError):
     """A bad file, setting or model. The message says what, where and what to do."""
@@ -7,3 +10,21 @@ class UserError(ValueError):
 
 class RowError(UserError):
     """A fault in one row of a data file. The reader adds the file and line."""
+
+
+class Stopped(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM ended a run, which was saved. `resume=True` continues it."""
+
+    def __init__(self, step: int, save: Path, signal: int | None) -> None:
+        super().__init__(f"Stopped after step {step}, and saved in {save}.")
+        self.signal = signal
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")[:200] or type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On the CPU and on MPS, PyTorch raises a plain RuntimeError."""
+    said = re.search("out of memory|can't allocate memory|not enough memory", str(error))
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(said))

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from support.matmul import fast_products, product
-from support.packing import pack, packed_hidden_states, usual_size
+from support.packing import pack, packed_hidden_states, usual_size, without_ddp
 
 SLICE = 2048  # vocabulary entries at a time
 KEEP_LOGITS = 64_000_000  # with more logits than this, the backward pass computes them again
@@ -38,6 +38,8 @@ def centred_slices(weight: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
 
 def packed_log_probs(model: Any, input_ids: Tensor, labels: Tensor, learned: Tensor) -> Tensor:
     """log p(label) at the learned positions and 0 elsewhere: [batch, time]."""
+    if without_ddp(model) is not model:
+        return model(packed_log_probs, input_ids, labels, learned)
     time = input_ids.shape[1]
     packing = pack(input_ids, learned)
     weight = model.get_output_embeddings().weight

@@ -1,6 +1,7 @@
 """Finds a model's folder: on disk, in Hugging Face's cache, or by downloading it."""
 
 import json
+import logging
 from pathlib import Path
 
 import huggingface_hub
@@ -8,6 +9,7 @@ from huggingface_hub.errors import HFValidationError
 
 from support.console import say
 from support.errors import UserError
+from support.folders import move_finished_run_up
 from support.settings import DPO_DIR, SFT_DIR
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
@@ -35,6 +37,7 @@ def model_folder(model: str | Path, weights: bool = False) -> Path:
     """The folder with the model's configuration and tokenizer, and its weights if asked for."""
     if is_local(model):
         folder = Path(model).expanduser()
+        move_finished_run_up(folder)  # in case its run was killed at the very last moment
         if not (folder / "config.json").is_file():
             script = "dpo_train.py" if folder.name == DPO_DIR.name else "sft_train.py"
             raise UserError(f"There is no model in {model}. Run {script} first, or check the path.")
@@ -84,7 +87,5 @@ def quiet_transformers() -> None:
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")[:200] or type(error).__name__
+    # Saving a model imports DeepSpeed if it is installed, which then sets its own level and talks.
+    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)

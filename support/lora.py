@@ -8,7 +8,7 @@ from support.models import Model
 from support.templates import Template
 
 
-def add_adapters(model: Model, rank: int, template: Template) -> Model:
+def add_adapters(model: Model, rank: int, template: Template, quiet: bool = False) -> Model:
     """Rank 0 adds none. Adapters start at zero, so the model's outputs are as they were."""
     if not rank:
         return model
@@ -31,7 +31,8 @@ def add_adapters(model: Model, rank: int, template: Template) -> Model:
     with warnings.catch_warnings(action="ignore"):  # peft reports that GPT-2 stores W transposed
         model = get_peft_model(model, config).eval()
     trained, total = model.get_nb_trainable_parameters()
-    say(f"LoRA of rank {rank} trains {trained / 1e6:.1f}M parameters, {trained / total:.1%}.")
+    if not quiet:
+        say(f"LoRA of rank {rank} trains {trained / 1e6:.1f}M parameters, {trained / total:.1%}.")
     return model
 
 

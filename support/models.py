@@ -8,8 +8,8 @@ import torch
 
 from support.console import say
 from support.devices import Machine, keep_freed_memory
-from support.errors import UserError
-from support.hub import first_line, model_folder, quiet_transformers
+from support.errors import UserError, first_line, is_out_of_memory
+from support.hub import model_folder, quiet_transformers
 from support.packing import enable_packing
 from support.templates import CHATML_MARKERS, Template
 
@@ -28,7 +28,13 @@ def load_config(name: str | Path) -> Any:
 
 
 def load_model(
-    name: str | Path, template: Template, machine: Machine, quiet: bool = False
+    name: str | Path,
+    template: Template,
+    machine: Machine,
+    quiet: bool = False,
+    *,
+    four_bit: bool = False,
+    to_be_sharded: bool = False,
 ) -> Model:
     """The model in fp32, whatever type it is stored in, and with dropout off."""
     config, folder = load_config(name), model_folder(name, weights=True)
@@ -46,8 +52,11 @@ def load_model(
             trust_remote_code=False,
             weights_only=True,
             output_loading_info=True,
+            **(_in_four_bits(machine) if four_bit else {}),
         )
     except (OSError, ValueError, RuntimeError, SafetensorError, UnpicklingError) as error:
+        if is_out_of_memory(error):
+            raise
         raise _unusable(name, first_line(error)) from None
     if found["missing_keys"]:
         raise _unusable(name, f"it has no weights for {min(found['missing_keys'])}")
@@ -55,12 +64,26 @@ def load_model(
         raise _unusable(name, "it does not read from left to right")
     if template.new_ids:
         _make_room_for_markers(model, template)
-    if machine.device.type != "mps":  # untested there, so Apple GPUs keep to the usual path
+    # Packing reads weights directly, and a shard holds only a part. On Apple GPUs it is untested.
+    if not to_be_sharded and machine.device.type != "mps":
         enable_packing(model)
-    model.to(machine.device).eval()
+    model.to("cpu" if to_be_sharded else machine.device).eval()  # each shard is moved by itself
     if not quiet:
         say(f"Loaded {name}: {model.num_parameters() / 1e6:,.0f}M parameters, on {machine}.")
     return model
+
+
+def _in_four_bits(machine: Machine) -> dict[str, Any]:
+    """QLoRA's format (Dettmers et al., 2023). Embeddings and the output layer stay fp32."""
+    from transformers import BitsAndBytesConfig
+
+    config = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=machine.dtype,
+    )
+    return {"quantization_config": config, "device_map": {"": machine.device}}
 
 
 def _unusable(name: str | Path, reason: str) -> UserError:
@@ -84,11 +107,17 @@ def _make_room_for_markers(model: Model, template: Template) -> None:
 
 
 def save_model(model: Model, template: Template, folder: Path) -> None:
-    """With the template and its stop tokens, so that plain transformers uses it as we do."""
-    from transformers import GenerationConfig
-
     if not all(weight.sum().isfinite() for weight in model.parameters()):
         raise UserError("Training diverged, so nothing was saved. Lower --learning-rate.")
+    save_description(model, template, folder)
+    model.save_pretrained(folder)
+
+
+def save_description(model: Model, template: Template, folder: Path) -> None:
+    """All but the weights. With the template and its stop tokens, plain transformers uses the
+    model as we do."""
+    from transformers import GenerationConfig
+
     tokenizer = template.tokenizer
     if template.name in ("instruction", "chatml"):
         tokenizer.hf.chat_template = template.source
@@ -97,5 +126,5 @@ def save_model(model: Model, template: Template, folder: Path) -> None:
         eos_token_id=template.stop_ids,
         pad_token_id=tokenizer.eot_token,
     )
-    model.save_pretrained(folder)
-    tokenizer.hf.save_pretrained(folder)
+    for part in (model.config, model.generation_config, tokenizer.hf):
+        part.save_pretrained(folder)

@@ -29,6 +29,22 @@ class Packing(NamedTuple):
     origin: Tensor  # [packed]: where each packed token first stood, in the flattened batch
 
 
+class Relay(nn.Module):
+    """Goes between DDP and a model. DDP adds up gradients only for work done inside a call to it,
+    and packing calls the model's parts, so that work is passed in as a function."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Any = None, *arguments: Tensor, **inputs: Any) -> Any:
+        return work(self.model, *arguments) if work else self.model(**inputs)
+
+
+def without_ddp(model: Any) -> Any:
+    return model.module.model if isinstance(getattr(model, "module", None), Relay) else model
+
+
 def enable_packing(model: Any) -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -56,7 +72,7 @@ def is_packed(model: Any) -> bool:
 
 def can_pack(model: Any, attention_mask: Tensor, learned: Tensor) -> bool:
     """Whether the model is ready for it, and no padding comes before a learned position."""
-    if not (is_packed(model) and learned.any()):
+    if not (is_packed(without_ddp(model)) and learned.any()):
         return False
     return bool(attention_mask.cumprod(dim=1)[learned].all())
 

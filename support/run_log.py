@@ -1,25 +1,26 @@
-"""The progress bar and metrics.jsonl of a training run."""
+"""The progress bar, metrics.jsonl and any tracker of a training run."""
 
 import json
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
-from typing import TypeVar
+from typing import Any
 
 from support.console import progress_bar, say
+from support.engine import Engine
 from support.errors import UserError
-from support.settings import TrainSettings
-
-Step = TypeVar("Step")
 
 _SHOWN = ("loss", "margin", "accuracy")
 
 
 class RunLog:
-    def __init__(self, folder: Path, settings: TrainSettings) -> None:
-        self.path, self.settings = folder / "metrics.jsonl", settings
+    def __init__(self, folder: Path, engine: Engine) -> None:
+        self.path, self.engine, self.settings = folder / "metrics.jsonl", engine, engine.settings
+        self.step = 0
         self.initial: dict[str, float] = {}
         self.lines: list[dict[str, float]] = []
         self._unlogged: list[dict[str, float]] = []
@@ -31,47 +32,82 @@ class RunLog:
         if held_out:
             say(f"Before training, held out:  {_brief(held_out)}")
 
-    def track(self, steps: Sequence[Step]) -> Iterator[tuple[int, Step]]:
-        """Number the steps from 1, with a progress bar."""
-        self._total = len(steps)
-        self._task = self._bar.add_task("Training", total=len(steps))
-        with self._bar:
-            yield from enumerate(steps, start=1)
+    @contextmanager
+    def tracking(self, total: int) -> Iterator[None]:
+        self._total, accelerator = total, self.engine.accelerator
+        self._task = self._bar.add_task("Training", total=total, completed=self.step)
+        flags = {name: str(value) for name, value in asdict(self.settings).items()}
+        redone = {"tensorboard": {"purge_step": self.step + 1}}  # hides steps that a kill undid
+        accelerator.init_trackers("fine-tune-llm", flags, redone)
+        try:
+            with self._bar:
+                yield
+        finally:
+            for tracker in accelerator.trackers:
+                tracker.finish()
 
     def is_time_to_evaluate(self, step: int) -> bool:
         every = self.settings.eval_every or math.ceil(self._total / 3)
         return step % every == 0 or step == self._total
 
+    @property
+    def best_step(self) -> int | None:
+        checked = [(line["val_loss"], line["step"]) for line in self.lines if "val_loss" in line]
+        return int(min(checked)[1]) if checked else None
+
     def write(
         self, step: int, metrics: dict[str, float], learning_rate: float, held_out: dict[str, float]
     ) -> None:
         """A line holds the mean of each figure over the steps since the line before it."""
+        if self.engine.machine.fp16:  # after an overflow the scaler skips the step and backs off
+            metrics = metrics | {"skipped": float(not math.isfinite(metrics["grad_norm"]))}
+            if metrics["skipped"]:
+                del metrics["grad_norm"]
         for name, value in (*metrics.items(), *held_out.items()):
             if not math.isfinite(value):
                 raise UserError(
-                    f"Training diverged at step {step}: {name} is {value}. Nothing was saved, and "
-                    "any earlier checkpoint is as it was. Lower --learning-rate."
+                    f"Training diverged at step {step}: {name} is {value}. Any earlier checkpoint "
+                    "is as it was. Lower --learning-rate"
+                    + (", or use --precision fp32." if self.engine.machine.fp16 else ".")
                 )
+        self.step = step
         self._unlogged.append(metrics)
         self._bar.update(self._task, advance=1, description=f"loss {metrics['loss']:.3f}")
         if not (held_out or step in (1, self._total) or step % self.settings.log_every == 0):
             return
-        means = {name: fmean(each[name] for each in self._unlogged) for name in metrics}
+        means = {
+            name: fmean(each[name] for each in self._unlogged if name in each) for name in metrics
+        }
         self._unlogged.clear()
-        line = {"step": step, **means, "learning_rate": learning_rate}
+        line = means | {"learning_rate": learning_rate}
         line |= {f"val_{name}": value for name, value in held_out.items()}
-        line["seconds"] = round(time.perf_counter() - self._start, 3)
-        self.lines.append(line)
-        with self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line) + "\n")
+        self.engine.accelerator.log(line, step)
+        self._append([{"step": step, **line, "seconds": self._seconds()}])
         beside = f"  | held out:  {_brief(held_out)}" if held_out else ""
         say(f"step {step:>{len(str(self._total))}}/{self._total}  {_brief(means)}{beside}")
 
+    def state(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "initial": self.initial,
+            "lines": self.lines,
+            "unlogged": self._unlogged,
+            "seconds": self._seconds(),
+        }
 
-def add_share(totals: dict[str, float], figures: dict[str, float], share: float) -> None:
-    """Build a weighted mean over batches."""
-    for name, value in figures.items():
-        totals[name] = totals.get(name, 0.0) + share * value
+    def restore(self, state: dict[str, Any]) -> None:
+        self.step, self.initial, self._unlogged = state["step"], state["initial"], state["unlogged"]
+        self._start -= state["seconds"]
+        self._append(state["lines"])
+
+    def _seconds(self) -> float:
+        return round(time.perf_counter() - self._start, 3)
+
+    def _append(self, lines: list[dict[str, float]]) -> None:
+        self.lines += lines
+        if self.engine.is_main:
+            with self.path.open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps(line) + "\n" for line in lines)
 
 
 def _brief(metrics: dict[str, float]) -> str:

@@ -1,6 +1,5 @@
 """run.json: what a checkpoint was trained from, on and with, for the steps that come after it."""
 
-import hashlib
 import json
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any, get_args, get_origin
 
 from support.errors import UserError
 from support.hub import is_local, model_folder
+from support.recipes import fingerprint
 from support.settings import DPO_DIR, SFT_DIR, TemplateName
 
 FORMAT_VERSION = 1
@@ -21,6 +21,8 @@ class Run:
     base: str  # the model that the first run of the chain started from
     template: TemplateName
     settings: dict[str, Any]
+    recipe: dict[str, Any]  # what --resume compares
+    step: int  # the step whose weights the folder holds
     data_fingerprint: str  # SHA-256 of the data file's text
     held_out: list[str]  # keys of the prompts that this run held out
     trained_on: list[str]  # keys of the prompts that this run, or one before it, trained on
@@ -29,8 +31,7 @@ class Run:
     @property
     def id(self) -> str:
         """Changes when the folder is trained again with other data or settings."""
-        recipe = (self.parent, self.parent_id, self.data_fingerprint, self.settings)
-        return hashlib.sha256(json.dumps(recipe, sort_keys=True).encode()).hexdigest()[:16]
+        return fingerprint(self.recipe)
 
     def write(self, folder: Path, files: list[str]) -> None:
         content = {"format_version": FORMAT_VERSION, **asdict(self), "files": files}

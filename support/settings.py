@@ -14,7 +14,7 @@ SFT_DIR = Path("checkpoints/sft")
 DPO_DIR = Path("checkpoints/dpo")
 
 TemplateName = Literal["instruction", "chatml", "model", "none"]
-Precision = Literal["auto", "fp32", "bf16"]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Schedule = Literal["cosine", "linear"]
 
 # (test, what to ask for, the settings that it applies to). NaN fails every test.
@@ -23,7 +23,7 @@ _RULES: list[tuple[Callable[[float], bool], str, str]] = [
         lambda value: value >= 1,
         "1 or more",
         "batch_size grad_accum max_steps log_every eval_every num_pairs max_new_tokens "
-        "max_rows row repeats",
+        "max_rows row repeats save_every keep_last",
     ),
     (lambda value: value >= 2, "2 or more", "max_length num_samples"),
     (lambda value: 0 < value < inf, "above 0", "learning_rate epochs beta grad_clip"),
@@ -90,19 +90,22 @@ class MachineSettings(Checked):
     device: str = "auto"
     """cpu, cuda, cuda:N or mps. auto takes CUDA, then Apple's MPS, then the CPU."""
     precision: Precision = "auto"
-    """Type for matrix products. auto takes bf16 only where the hardware has it."""
+    """Type for matrix products. auto takes bf16 where the hardware has it, else fp16 on CUDA, else
+    fp32."""
     seed: int = 0
     """Fixes the order of the data and every random draw."""
 
 
 @dataclass(kw_only=True)
 class TrainSettings(DataSettings, MachineSettings):
+    output_dir: Path = SFT_DIR
+    """Where the trained model goes."""
     epochs: float = 1.0
     """Passes over the training data."""
     max_steps: int | None = None
     """Take exactly this many optimizer steps, in place of --epochs."""
     batch_size: int = 8
-    """Examples (for DPO, pairs) in one forward pass."""
+    """Examples (for DPO, pairs) in one forward pass of one process."""
     grad_accum: int = 1
     """Batches whose gradients add up to one optimizer step."""
     warmup_steps: int = 10
@@ -119,8 +122,29 @@ class TrainSettings(DataSettings, MachineSettings):
     """Steps between lines of metrics."""
     eval_every: int | None = None
     """Steps between checks on held-out data. By default three checks, evenly spaced."""
+    keep_best: bool = False
+    """End with the weights of the check that had the lowest held-out loss."""
+    save_every: int | None = None
+    """Steps between saves for --resume. Ctrl-C and SIGTERM always save."""
+    keep_last: int = 2
+    """How many saves to keep."""
+    resume: bool = False
+    """Go on from the last save in --output-dir."""
+    gradient_checkpointing: bool = False
+    """Use less memory, by running each layer again in the backward pass."""
+    load_in_4bit: bool = False
+    """QLoRA: hold the frozen weights in 4 bits. Needs --lora-rank."""
+    report_to: Literal["tensorboard", "wandb"] | None = None
+    """Also send the metrics there."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.lora_rank and not find_spec("peft"):
-            raise UserError("--lora-rank needs the peft package. Run: pip install peft")
+        if self.load_in_4bit and not self.lora_rank:
+            raise UserError("4-bit weights cannot be trained. Add adapters with --lora-rank 8.")
+        for flag, package in (
+            ("--lora-rank", self.lora_rank and "peft"),
+            ("--load-in-4bit", self.load_in_4bit and "bitsandbytes"),
+            ("--report-to", self.report_to),
+        ):
+            if package and not find_spec(package):
+                raise UserError(f"{flag} needs the {package} package. Run: pip install {package}")

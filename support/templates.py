@@ -12,8 +12,7 @@ from typing import NamedTuple
 
 import jinja2
 
-from support.errors import UserError
-from support.hub import first_line
+from support.errors import UserError, first_line
 from support.records import Prompt, Record, Turn
 from support.settings import TemplateName
 from support.tokenizer import Tokenizer

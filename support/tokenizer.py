@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import tiktoken
 
-from support.errors import UserError
-from support.hub import first_line, model_folder, quiet_transformers
+from support.errors import UserError, first_line
+from support.hub import model_folder, quiet_transformers
 
 # How GPT-2 cuts text into words before it merges bytes.
 _GPT2_WORDS = r"""'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"""

@@ -1,18 +1,19 @@
 """Tiny random models, and small files written for the tests."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from support.devices import Machine
+from support.devices import CPU
+from support.engine import Engine
 from support.models import load_model
+from support.settings import TrainSettings
 from support.templates import Template
 from utils import load_tokenizer
-
-CPU = Machine(torch.device("cpu"), bf16=False)
 
 FACTS = [
     ("What is a stack?", "Last in, first out."),
@@ -55,6 +56,10 @@ def write_jsonl(path, rows):
 
 def read_jsonl(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def load(folder, template="instruction"):
@@ -124,6 +129,11 @@ def gpt2_tokenizer():
 @pytest.fixture(scope="session")
 def instruction(gpt2_tokenizer):
     return Template("instruction", gpt2_tokenizer)
+
+
+@pytest.fixture
+def engine():
+    return Engine(TrainSettings())
 
 
 @pytest.fixture

@@ -3,10 +3,10 @@
 import pytest
 import torch
 import transformers
-from conftest import CPU, FACTS, load, load_plainly
+from conftest import FACTS, load, load_plainly
 
 from dpo_pairs import build_pairs
-from dpo_train import DPOSettings, batch_loss, record_reference
+from dpo_train import DPOSettings, batch_loss, reply_log_probs
 from support.records import Record
 
 trl = pytest.importorskip("trl")
@@ -42,15 +42,16 @@ def nudge(model):
         ),
     ],
 )
-def test_loss_and_gradients_agree(lively, ours, theirs):
+def test_loss_and_gradients_agree(lively, engine, ours, theirs):
     rows = [
         {"prompt": question + "\n", "chosen": answer, "rejected": FACTS[index - 1][1]}
         for index, (question, answer) in enumerate(FACTS)
     ]
     policy, template = load(lively)
     pairs = build_pairs([Record(*row.values()) for row in rows], template, 256)
-    record_reference(policy, [pairs], CPU)
-    loss, _ = batch_loss(nudge(policy), pairs, pairs, DPOSettings(beta=0.3, **ours), CPU)
+    for pair, logps in zip(pairs, reply_log_probs(policy, pairs, engine).T.tolist(), strict=True):
+        pair.reference_logps = logps
+    loss, _ = batch_loss(nudge(policy), pairs, pairs, DPOSettings(beta=0.3, **ours), engine)
     loss.backward()
 
     plain = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "report_to": "none"}

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import CPU, load, load_plainly, read_jsonl, write_jsonl
+from conftest import load, load_plainly, read_jsonl, write_jsonl
 
 import dpo_train
 from data_loader import make_example
-from dpo_pairs import Pair, build_pairs, make_pair, sample_pairs, score_reply
+from dpo_pairs import Pair, as_pairs, build_pairs, make_pair, sample_sides, score_reply
 from dpo_train import compute_sequence_log_probs, create_preference_pairs, dpo_loss, train_dpo
 from dpo_variants import LossSettings, variant_loss
 from sft_train import train_sft
@@ -23,6 +23,10 @@ from support.text_metrics import ENDS_WITH_EXAMPLE
 
 def metrics(folder="out"):
     return read_jsonl(Path(folder, "metrics.jsonl"))
+
+
+def sample_pairs(model, template, records, *source, **options):
+    return as_pairs(records, sample_sides(model, template, records, *source, **options), template)
 
 
 def test_the_loss_matches_values_worked_out_on_paper():
@@ -101,16 +105,16 @@ def test_accumulating_gives_the_step_of_one_large_batch(tmp_path, tiny, options)
 def test_the_reference_scores_each_pair_once_however_many_epochs(pairs, tiny, monkeypatch):
     scored, original = [], dpo_train.reply_log_probs
 
-    def spy(model, batch, machine):
+    def spy(model, batch, engine):
         scored.extend(pair.record.line for pair in batch if not torch.is_grad_enabled())
-        return original(model, batch, machine)
+        return original(model, batch, engine)
 
     monkeypatch.setattr("dpo_train.reply_log_probs", spy)
     train_dpo(tiny, "out", pairs, epochs=3, batch_size=32, val_fraction=0)
     assert sorted(scored) == list(range(1, 61))
 
 
-def test_after_lora_sft_the_reference_is_the_sft_model(pairs, tiny):
+def test_after_lora_sft_the_reference_is_the_sft_model(pairs, tiny, engine):
     pytest.importorskip("peft")
     train_sft(pairs, "sft", learning_rate=1e-2, max_steps=10, model=tiny, lora_rank=4)
     train_dpo("sft", "out", max_steps=1, batch_size=64, lora_rank=4)
@@ -119,7 +123,7 @@ def test_after_lora_sft_the_reference_is_the_sft_model(pairs, tiny):
     def mean_chosen_logp(folder):
         model, template = load(folder)
         made = build_pairs(read_data_file("out/pairs.jsonl").records, template, 256)
-        return dpo_train.reply_log_probs(model, made, CPU)[0].mean().item()
+        return dpo_train.reply_log_probs(model, made, engine)[0].mean().item()
 
     assert metrics()[0]["chosen_logp"] == pytest.approx(mean_chosen_logp("sft"), abs=1e-3)
     assert mean_chosen_logp("sft") > mean_chosen_logp(tiny) + 1

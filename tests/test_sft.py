@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import CPU, FACTS, load, load_plainly, read_jsonl, save_tiny, write_jsonl
+from conftest import FACTS, load, load_plainly, read_jsonl, save_tiny, snapshot, write_jsonl
 
 import generate
 from data_loader import build_examples, make_batch
@@ -17,10 +17,6 @@ from support.settings import TrainSettings
 from utils import compute_log_probs, create_optimizer, learning_rate_factor
 
 
-def snapshot(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
-
-
 def hugging_face_loss(model, examples):
     """From the unshifted ids: transformers shifts them itself."""
     pad = torch.nn.utils.rnn.pad_sequence
@@ -29,7 +25,7 @@ def hugging_face_loss(model, examples):
     return model(input_ids=ids, labels=labels).loss
 
 
-def test_the_loss_and_gradient_of_a_step_are_hugging_faces(facts, lively):
+def test_the_loss_and_gradient_of_a_step_are_hugging_faces(facts, lively, engine):
     model, template = load(lively)
     examples = build_examples(read_data_file(facts).records, template, 256)
     peer = load_plainly(lively)
@@ -41,7 +37,7 @@ def test_the_loss_and_gradient_of_a_step_are_hugging_faces(facts, lively):
     [line] = read_jsonl(Path("out/metrics.jsonl"))
     assert line["loss"] == pytest.approx(loss.item(), rel=1e-5)
     assert line["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
-    held_out = validate(model, [examples[:3], examples[3:]], CPU)
+    held_out = validate(model, [examples[:3], examples[3:]], engine)
     assert held_out["loss"] == pytest.approx(loss.item(), rel=1e-5)
     means = compute_log_probs(peer, **make_batch(examples))
     assert -means[6].item() == pytest.approx(
@@ -64,11 +60,11 @@ def test_accumulating_gives_the_gradients_of_one_large_batch(tmp_path, tiny, mon
     ]
     data, seen = write_jsonl(tmp_path / "d.jsonl", rows), []
 
-    def record(weights, limit):
-        seen.append(torch.cat([weight.grad.flatten() for weight in weights]))
-        return seen[-1].norm()
+    def record(engine, limit):
+        seen.append(torch.cat([weight.grad.flatten() for weight in engine.model.parameters()]))
+        return seen[-1].norm().item()
 
-    monkeypatch.setattr("sft_train.clip_grad_norm_", record)
+    monkeypatch.setattr("support.engine.Engine.clip_grad_norm_", record)
     for size, accum in ((2, 1), (1, 2)):
         train_sft(data, "out", size, max_steps=1, grad_accum=accum, model=tiny, val_fraction=0)
     torch.testing.assert_close(seen[0], seen[1], atol=1e-6, rtol=1e-4)
@@ -161,8 +157,8 @@ def test_lora_changes_only_the_adapted_matrices_and_saves_both_forms(facts, tiny
     assert not Path("out/adapter").exists()
 
 
-def test_an_untrained_models_loss_is_near_the_log_of_its_vocabulary(facts, tiny):
+def test_an_untrained_models_loss_is_near_the_log_of_its_vocabulary(facts, tiny, engine):
     model, template = load(tiny)
     examples = build_examples(read_data_file(facts).records, template, 256)
     expected = math.log(template.tokenizer.n_vocab)
-    assert validate(model, [examples], CPU)["loss"] == pytest.approx(expected, abs=0.1)
+    assert validate(model, [examples], engine)["loss"] == pytest.approx(expected, abs=0.1)

@@ -1,0 +1,73 @@
+"""--config FILE: settings from a file, checked as the same flags would be."""
+
+import difflib
+import json
+import tomllib
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import tyro
+import yaml
+
+from support.errors import UserError, first_line
+from support.files import read_text
+
+MAX_BYTES = 100_000
+_PARSERS: dict[str, Any] = {
+    ".json": json.loads,
+    ".toml": tomllib.loads,
+    # This loader makes only strings, lists and mappings. The others take 1e-4 for a word anyway.
+    **dict.fromkeys((".yaml", ".yml"), lambda text: yaml.load(text, yaml.BaseLoader)),
+}
+_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def read_config(path: Path, settings: type) -> dict[str, Any]:
+    """The file's values, by the names of the fields of `settings`."""
+    known = {field.name: field for field in fields(settings) if field.name != "config"}
+    values: dict[str, Any] = {}
+    for key, value in _parse(path).items():
+        name = key.strip().lstrip("-").lower().replace("-", "_")
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            remedy = f'Did you mean "{close[0]}"?' if close else "See --help for the names."
+            raise UserError(f'{path}: "{key}" is not a setting. {remedy}')
+        if name in values:
+            raise UserError(f'{path}: "{key}" stands twice. Keep one.')
+        try:
+            values[name] = _convert(name, value, settings, known[name].type is bool)
+        except (SystemExit, KeyError):
+            raise UserError(f'{path}: "{key}" cannot have that value. See --help.') from None
+    return values
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    if path.suffix.lower() not in _PARSERS:
+        raise UserError(f"{path} is no settings file. Name it .yaml, .toml or .json.")
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path} is over {MAX_BYTES:,} bytes. Pass a data file as --data.")
+    try:
+        content = _PARSERS[path.suffix.lower()](read_text(path))
+    except UserError:
+        raise
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f", line {mark.line + 1}" if mark else ""
+        problem = getattr(error, "problem", None) or first_line(error)
+        raise UserError(f"{path}{where} does not parse ({problem}). Correct it.") from None
+    if not isinstance(content, dict | None):
+        raise UserError(f"{path} holds no settings. Give each a name and a value.")
+    return content or {}
+
+
+def _convert(name: str, value: object, settings: type, is_switch: bool) -> Any:
+    items = value if isinstance(value, list) else [value]
+    if any(isinstance(item, list | dict) for item in items):
+        raise KeyError(name)
+    if is_switch:
+        return _SWITCHES[str(value).lower()]
+    words = ["None" if item in (None, "null", "~", "") else str(item) for item in items]
+    flag = f"--{name.replace('_', '-')}"
+    parsed: object = tyro.cli(settings, args=[flag, *words], console_outputs=False)
+    return getattr(parsed, name)

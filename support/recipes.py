@@ -1,0 +1,40 @@
+"""A run's recipe: everything that decides which weights it ends with."""
+
+import hashlib
+import json
+from dataclasses import asdict
+from typing import Any
+
+Recipe = dict[str, Any]
+
+# These may change when a run is resumed. The files and the model count by content, not by path.
+_FREE = (
+    "data val_data model output_dir device resume save_every keep_last log_every eval_every "
+    "report_to gradient_checkpointing skip_bad_rows"
+)
+_CONTENTS = {"data": "the text of --data", "held_out": "the held-out rows", "model": "--model"}
+
+
+def make_recipe(settings: Any, **facts: object) -> Recipe:
+    flags = {name: value for name, value in asdict(settings).items() if name not in _FREE.split()}
+    if settings.keep_best:
+        flags["eval_every"] = settings.eval_every
+    named = {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
+    return json.loads(json.dumps(facts | named))
+
+
+def fingerprint(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def describe_changes(earlier: Recipe, now: Recipe) -> str:
+    def shown(value: object) -> str:
+        return "not set" if value is None else str(value)
+
+    return "; ".join(
+        f"{_CONTENTS[name]} changed"
+        if name in _CONTENTS
+        else f"{name} was {shown(earlier.get(name))} and is now {shown(now.get(name))}"
+        for name in {**earlier, **now}
+        if earlier.get(name) != now.get(name)
+    )

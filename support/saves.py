@@ -1,0 +1,191 @@
+"""Saves a run as it goes, and takes it up again from the last save.
+
+Saves lie in saves-<hash of the recipe>/step-<N>. So a run with other data or settings neither
+replaces nor resumes them.
+"""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch.optim.lr_scheduler import LambdaLR
+
+from support.console import say, warn
+from support.engine import Engine
+from support.errors import Stopped, UserError
+from support.folders import DRAFT, discard, move_finished_run_up, seal, writing_to
+from support.hub import full_name
+from support.models import Model, load_model
+from support.preparing import Data
+from support.recipes import describe_changes, fingerprint, make_recipe
+from support.run_log import RunLog
+from support.runs import read_run_file
+from support.signals import deferred_signals
+from support.state import read_state, write_state
+
+FORMAT_VERSION = 1
+
+Value = TypeVar("Value")
+
+
+class Saves:
+    def __init__(self, method: str, data: Data[Any], engine: Engine) -> None:
+        self.method, self.data, self.engine = method, data, engine
+        settings = self.settings = data.settings
+        if settings.keep_best and not data.held_out:
+            raise UserError("--keep-best needs held-out rows. See --val-fraction.")
+        self.recipe = make_recipe(
+            settings,
+            method=method,
+            model=data.parent.id if data.parent else full_name(settings.model),
+            data=data.file.fingerprint,
+            held_out=fingerprint([(r.key, r.reply, r.rejected) for r in data.held_out]),
+            processes=engine.processes,
+            sharding=engine.sharding,
+            fp16=engine.machine.fp16,
+        )
+        self.folder = settings.output_dir / f"saves-{fingerprint(self.recipe)[:8]}"
+        self.resumed: dict[str, Any] = {}  # the state.json of the save to go on from
+        self.is_finished = False
+        if engine.is_main:
+            move_finished_run_up(settings.output_dir)
+        engine.accelerator.wait_for_everyone()
+        others = [
+            save
+            for folder in settings.output_dir.glob("saves-*")
+            if folder != self.folder
+            for save in _saves_in(folder)[-1:]
+        ]
+        if settings.resume:
+            self._find_where_to_go_on(others)
+        elif own := _saves_in(self.folder):
+            warn(f"starting afresh, though --resume would go on from {own[-1]}.")
+        for save in others:
+            warn(f"{save.parent} holds another run's saves. Delete it if you need the space.")
+        self._remembered: dict[str, Any] = self.resumed.get("remembered", {})
+
+    def _find_where_to_go_on(self, others: list[Path]) -> None:
+        run_file = self.settings.output_dir / "run.json"
+        finished = read_run_file(run_file).get("recipe") if run_file.is_file() else None
+        if finished == self.recipe:
+            self.is_finished = True
+        elif own := _saves_in(self.folder):
+            self.resumed = _read_progress(own[-1])
+        elif others or finished:
+            newest = max(others, key=lambda save: save.stat().st_mtime, default=None)
+            changes = describe_changes(
+                _read_progress(newest)["recipe"] if newest else finished or {}, self.recipe
+            )
+            raise UserError(
+                f"Cannot resume the run in {self.settings.output_dir}: {changes}. "
+                "Put that back, or drop --resume to start afresh."
+            )
+        else:
+            warn(f"{self.settings.output_dir} holds no save, so the run starts from its beginning.")
+
+    def finished_model(self) -> Model:
+        say(f"The run in {self.settings.output_dir} has already finished.")
+        return load_model(
+            self.settings.output_dir, self.data.template, self.engine.machine, quiet=True
+        )
+
+    def remember(self, name: str, compute: Callable[[], Value]) -> Value:
+        """Compute a JSON value once. Every process, and a resumed run, gets that same value."""
+        if name not in self._remembered:
+            self._remembered[name] = self.engine.from_main(compute())
+        return self._remembered[name]
+
+    def resumable(
+        self, steps: Sequence[Value], scheduler: LambdaLR, log: RunLog
+    ) -> Iterator[tuple[int, Value]]:
+        """The steps that are still to be taken, numbered from 1. Saves between them."""
+        if self.resumed:
+            save = self._path(self.resumed["log"]["step"])
+            read_state(save, self.engine)
+            scheduler.load_state_dict(self.resumed["scheduler"])
+            log.restore(self.resumed["log"])
+            say(f"Resuming from {save}.")
+        every, keep_best = self.settings.save_every, self.settings.keep_best
+        with deferred_signals() as signals, log.tracking(len(steps)):
+            for step in range(log.step + 1, len(steps) + 1):
+                yield step, steps[step - 1]
+                is_last = step == len(steps)
+                stop = any(self.engine.sum([len(signals)])) and not is_last
+                is_best = keep_best and log.best_step == step and not is_last
+                if stop or is_best or (every and step % every == 0):
+                    self._save(scheduler, log)
+                if stop:
+                    raise Stopped(step, self._path(step), signals[0] if signals else None)
+            if keep_best and log.best_step not in (None, log.step):
+                read_state(self._path(log.best_step), self.engine)
+                say(f"Keeping the model of step {log.best_step}, whose held-out loss was lowest.")
+
+    def _path(self, step: int | None) -> Path:
+        return self.folder / f"step-{step}"
+
+    def _save(self, scheduler: LambdaLR, log: RunLog) -> None:
+        draft, engine = self.folder / DRAFT, self.engine
+        progress = {
+            "format_version": FORMAT_VERSION,
+            "recipe": self.recipe,
+            "scheduler": scheduler.state_dict(),
+            "log": log.state(),
+            "remembered": self._remembered,
+            "pinned": log.best_step if self.settings.keep_best else None,
+        }
+        with writing_to(self.settings.output_dir):
+            try:
+                if engine.is_main:
+                    shutil.rmtree(draft, ignore_errors=True)  # left by a kill
+                    draft.mkdir(parents=True)
+                engine.accelerator.wait_for_everyone()
+                write_state(draft, engine, self.data.template)
+                engine.accelerator.wait_for_everyone()
+                if engine.is_main:
+                    (draft / "state.json").write_text(json.dumps(progress), encoding="utf-8")
+                    if not self._path(log.step).exists():  # else this recipe has saved it before
+                        seal(draft, self._path(log.step))
+                    self._prune(also_keep=progress["pinned"])
+            finally:
+                if engine.is_main:
+                    shutil.rmtree(draft, ignore_errors=True)
+        engine.accelerator.wait_for_everyone()
+
+    def _prune(self, also_keep: Any = None) -> None:
+        saves = _saves_in(self.folder)
+        pinned = {self._path(also_keep), self._path(_read_progress(saves[-1])["pinned"])}
+        for save in saves[: -self.settings.keep_last]:
+            if save not in pinned:
+                discard(save)
+
+    def tidy_up(self) -> None:
+        """Once the run has finished, only saves that were asked for stay."""
+        if not self.settings.save_every and self.folder.is_dir():
+            for save in _saves_in(self.folder):
+                discard(save)
+            shutil.rmtree(self.folder / DRAFT, ignore_errors=True)
+            if not any(self.folder.iterdir()):
+                self.folder.rmdir()
+
+
+def _saves_in(folder: Path) -> list[Path]:
+    """Earliest first."""
+    found = (path.parent for path in folder.glob("step-*/state.json"))
+    steps = {int(save.name[5:]): save for save in found if save.name[5:].isdecimal()}
+    return [steps[step] for step in sorted(steps)]
+
+
+def _read_progress(save: Path) -> dict[str, Any]:
+    path = save / "state.json"
+    try:
+        progress = json.loads(path.read_bytes())
+        newer = progress["format_version"] > FORMAT_VERSION
+        if not newer and not {"recipe", "scheduler", "log", "pinned"} <= progress.keys():
+            raise KeyError
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise UserError(f"{path} is damaged. Delete {save} to use the save before it.") from None
+    if newer:
+        raise UserError(f"{path} was written by a newer fine-tune-llm. Update this copy.")
+    return progress
