@@ -14,11 +14,31 @@ from support.errors import UserError, first_line
 from support.files import read_text
 
 MAX_BYTES = 100_000
+
+
+def _each_once(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
+    """Left alone, the parsers would keep the last of two values without a word."""
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if not isinstance(key, str):
+            raise ValueError("a name is not one word")
+        if key in found:
+            raise ValueError(f'"{key}" stands twice')
+        found[key] = value
+    return found
+
+
+class _Loader(yaml.BaseLoader):
+    """Makes only strings, lists and mappings. The other loaders take 1e-4 for a word anyway."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        return _each_once(self.construct_pairs(node, deep))
+
+
 _PARSERS: dict[str, Any] = {
-    ".json": json.loads,
+    ".json": lambda text: json.loads(text, object_pairs_hook=_each_once),
     ".toml": tomllib.loads,
-    # This loader makes only strings, lists and mappings. The others take 1e-4 for a word anyway.
-    **dict.fromkeys((".yaml", ".yml"), lambda text: yaml.load(text, yaml.BaseLoader)),
+    **dict.fromkeys((".yaml", ".yml"), lambda text: yaml.load(text, _Loader)),
 }
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -45,7 +65,9 @@ def read_config(path: Path, settings: type) -> dict[str, Any]:
 def _parse(path: Path) -> dict[str, Any]:
     if path.suffix.lower() not in _PARSERS:
         raise UserError(f"{path} is no settings file. Name it .yaml, .toml or .json.")
-    if path.is_file() and path.stat().st_size > MAX_BYTES:
+    if not path.is_file():
+        raise UserError(f"{path} does not exist. Give --config the path of a settings file.")
+    if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is over {MAX_BYTES:,} bytes. Pass a data file as --data.")
     try:
         content = _PARSERS[path.suffix.lower()](read_text(path))

@@ -115,13 +115,17 @@ class Engine:
 
 def _start_accelerate(machine: Machine, settings: TrainSettings) -> Any:
     from accelerate import Accelerator
-    from accelerate.state import AcceleratorState, GradientState
+    from accelerate.state import AcceleratorState, GradientState, PartialState
 
     # Its settings are global, and an earlier run in this process may have had others.
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
     logging.getLogger("accelerate").setLevel(logging.ERROR)
     deepspeed = os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true"
+    if machine.device.type == "cpu":  # else DeepSpeed's processes would each think itself alone
+        PartialState(cpu=True)
+    if os.environ.get("ACCELERATE_USE_FSDP") == "true":  # a sharded save would hold a pickle
+        os.environ["FSDP_STATE_DICT_TYPE"] = "FULL_STATE_DICT"
     # Machine.autocast does bf16, except under DeepSpeed, which turns autocast off.
     precision = "fp16" if machine.fp16 else "bf16" if machine.bf16 and deepspeed else "no"
     accelerator = Accelerator(

@@ -62,6 +62,9 @@ def load_model(
         raise _unusable(name, f"it has no weights for {min(found['missing_keys'])}")
     if any("MaskedLM" in kind for kind in config.architectures or ()):
         raise _unusable(name, "it does not read from left to right")
+    for layer in model.modules() if four_bit else ():
+        # With dropout off, bitsandbytes would switch to a CPU kernel that passes no gradient back.
+        layer.support_avx512bf16_for_cpu = False
     if template.new_ids:
         _make_room_for_markers(model, template)
     # Packing reads weights directly, and a shard holds only a part. On Apple GPUs it is untested.

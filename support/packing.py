@@ -63,7 +63,8 @@ def enable_packing(model: Any) -> None:
 
 def is_packed(model: Any) -> bool:
     """False with dropout on, where two copies of a prompt would not be computed alike."""
-    if model.config._attn_implementation != _NAME or model.training:
+    attention = getattr(model.config, "_attn_implementation", None)  # DeepSpeed's has none
+    if attention != _NAME or model.training:
         return False
     # The output layer must be its `weight` and no more, which an adapter on it would not be.
     head = model.get_output_embeddings()

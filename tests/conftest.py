@@ -1,16 +1,21 @@
 """Tiny random models, and small files written for the tests."""
 
 import json
+import signal
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from support.devices import CPU
 from support.engine import Engine
 from support.models import load_model
+from support.run_log import RunLog
 from support.settings import TrainSettings
 from support.templates import Template
 from utils import load_tokenizer
@@ -60,6 +65,32 @@ def read_jsonl(path):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def assert_same_weights(first, second, tolerance=1e-6):
+    ours, theirs = (load_file(Path(folder, "model.safetensors")) for folder in (first, second))
+    torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
+
+
+def assert_same_metrics(first, second, tolerance=1e-6):
+    ours, theirs = (read_jsonl(Path(folder, "metrics.jsonl")) for folder in (first, second))
+    for line, other in zip(ours, theirs, strict=True):
+        del line["seconds"], other["seconds"]
+        assert line == pytest.approx(other, abs=tolerance, rel=tolerance)
+
+
+@contextmanager
+def signal_during(step, number=signal.SIGTERM):
+    """This process gets the signal in the middle of that step."""
+    write = RunLog.write
+
+    def interrupted(log, current, *rest):
+        if current == step:
+            signal.raise_signal(number)
+        write(log, current, *rest)
+
+    with patch.object(RunLog, "write", interrupted):
+        yield
 
 
 def load(folder, template="instruction"):

@@ -1,22 +1,27 @@
 """The scripts as commands: mistakes, machines and what a model's folder may do."""
 
 import json
+import os
 import pickle
 import runpy
 import subprocess
 import sys
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
 import torch
-from conftest import load, save_tiny
+from conftest import load, read_jsonl, save_tiny
+from torch.utils.data import DataLoader
 
+from data_loader import create_dataloader
 from support.devices import choose_machine, has_bf16
 from support.errors import UserError
 from support.hub import model_folder
 from support.reading import PROJECT
 from support.runs import read_run
 from support.settings import GPT2, MachineSettings
+from utils import load_tokenizer
 
 
 @pytest.mark.parametrize(
@@ -33,6 +38,10 @@ from support.settings import GPT2, MachineSettings
         ("sft_train.py --model {tiny} --max-length 2000", "reads 1024 tokens"),
         ("sft_train.py --model {tiny} --output-dir empty.jsonl", "is a file"),
         ("sft_train.py --model {tiny} --template model", "has no chat template"),
+        ("sft_train.py --precision fp16", "fp16 is for CUDA"),
+        ("sft_train.py --load-in-4bit", "Add adapters"),
+        ("sft_train.py --model {tiny} --keep-best --val-fraction 0", "needs held-out rows"),
+        ("sft_train.py --config none.yaml", "none.yaml does not exist"),
         ("dpo_train.py", "Run sft_train.py first"),
         ("dpo_train.py --loss ipo --label-smoothing 0.1", "does not apply"),
         ("evaluate.py", "Run sft_train.py first"),
@@ -113,3 +122,48 @@ def test_an_unreadable_run_file_is_named(content, message):
     Path(save_tiny("run"), "run.json").write_text(content)
     with pytest.raises(UserError, match=message):
         read_run("run")
+
+
+@pytest.mark.parametrize(("native", "precision"), [(True, "bf16"), (False, "fp16")])
+def test_a_gpu_without_bf16_gets_fp16(monkeypatch, native, precision):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("support.devices.has_bf16", lambda device: native)
+    assert str(choose_machine(MachineSettings())) == f"cuda in {precision}"
+
+
+@pytest.mark.slow
+def test_an_ascii_console_prints_cjk_and_emoji_and_gets_the_same_ids(tiny):
+    row = {"instruction": "什么是栈？", "response": "後入れ先出し 🙂"}  # noqa: RUF001
+    Path("d.jsonl").write_text(json.dumps(row, ensure_ascii=False), encoding="utf-8")
+    flags = ["--data", "d.jsonl", "--model", tiny, "--val-fraction", "0", "--export", "ids.jsonl"]
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, PROJECT / "data_loader.py", *flags]
+    subprocess.run(command, env=os.environ | ascii_only, check=True)
+    [exported] = read_jsonl(Path("ids.jsonl"))
+    tokenizer = load_tokenizer(tiny)
+    learned = [label for label in exported["labels"] if label != -100]
+    assert learned == [*tokenizer.encode(row["response"]), tokenizer.eot_token]
+
+
+@pytest.mark.slow
+def test_loader_workers_under_spawn_give_the_same_batches(facts, tiny):
+    plain = create_dataloader(facts, load_tokenizer(tiny), shuffle=False)
+    spawned = DataLoader(
+        plain.dataset,
+        batch_size=plain.batch_size,
+        collate_fn=plain.collate_fn,
+        num_workers=1,
+        multiprocessing_context="spawn",
+    )
+    torch.testing.assert_close(list(spawned), list(plain))
+
+
+@pytest.mark.slow
+def test_evaluate_py_and_hugging_faces_evaluate_both_work(tiny, facts):
+    if not list(distributions(name="evaluate")):
+        pytest.skip("Hugging Face's evaluate is not installed")
+    flags = ["--models", tiny, "--data", facts, "--max-new-tokens", "2"]
+    subprocess.run([sys.executable, PROJECT / "evaluate.py", *flags], check=True)
+    assert Path("reports/report.html").is_file()
+    # Python looks beside the script first. So anywhere else, the name is Hugging Face's.
+    subprocess.run([sys.executable, "-c", "from evaluate import EvaluationModule"], check=True)

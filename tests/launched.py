@@ -1,0 +1,43 @@
+"""What test_processes.py launches: several runs in each process, to pay for start-up once."""
+
+import json
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from accelerate import DistributedType, PartialState
+from conftest import signal_during
+
+from dpo_train import train_dpo
+from sft_train import train_sft
+from support.errors import Stopped
+
+
+def train(method, data, model, output_dir, **options):
+    if method == "sft":
+        return train_sft(data, output_dir, model=model, **options)
+    return train_dpo(model, output_dir, data, **options)
+
+
+def pass_for_gpus():
+    """accelerate turns FSDP on only for GPUs, though FSDP itself also runs on CPUs."""
+    set_device = PartialState.set_device
+
+    def then_pretend(state):
+        set_device(state)
+        state.distributed_type = DistributedType.MULTI_GPU
+
+    PartialState.set_device = then_pretend
+
+
+if __name__ == "__main__":
+    if os.environ.get("ACCELERATE_USE_FSDP") == "true":
+        pass_for_gpus()
+    for job in json.loads(Path(sys.argv[1]).read_bytes()):
+        if stop_at := job.pop("stop_at", None):
+            # One process alone is told to stop. The other must follow it.
+            with signal_during(stop_at if os.environ["RANK"] == "1" else -1), suppress(Stopped):
+                train(**job)
+                sys.exit("The run did not stop.")
+        train(**job, resume=bool(stop_at))

@@ -1,0 +1,88 @@
+"""--config and --report-to."""
+
+from pathlib import Path
+
+import pytest
+from conftest import read_jsonl
+
+from dpo_train import DPOSettings
+from sft_train import train_sft
+from support.cli import run_script
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    def parse(name, text, *flags):
+        Path(name).write_bytes(text.encode())
+        monkeypatch.setattr("sys.argv", ["dpo_train.py", "--config", name, *flags])
+        found = []
+        run_script(found.append, DPOSettings, "")
+        return found[0]
+
+    return parse
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.yaml", "learning_rate: 1e-4\nlora_rank: 8\nkeep_best: true\ndata: no\n"),
+        (
+            "a.YML",
+            "\ufeff#\r\nLearning-Rate: .0001\r\n--lora-rank: 8\r\nkeep-best: Yes\ndata: no",
+        ),
+        ("a.toml", 'learning-rate = 1e-4\nlora_rank = 8\nkeep_best = true\ndata = "no"'),
+        ("a.json", '{"learning_rate": 1e-4, "lora_rank": 8, "keep_best": true, "data": "no"}'),
+    ],
+)
+def test_a_config_file_gives_the_settings_of_the_flags(parse, name, text):
+    pytest.importorskip("peft")
+    expected = DPOSettings(learning_rate=1e-4, lora_rank=8, keep_best=True, data=Path("no"))
+    assert parse(name, text) == expected
+
+
+def test_flags_win_over_the_file(parse):
+    text = "beta: 2\nseed: 7\nkeep_best: true\nmax_steps: 5"
+    settings = parse("a.yaml", text, "--beta", "0.5", "--no-keep-best", "--epochs", "3")
+    assert settings == DPOSettings(beta=0.5, seed=7, epochs=3)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("learnig_rate: 1", 'is not a setting. Did you mean "learning_rate"'),
+        ("batch_size: many", '"batch_size" cannot have that value'),
+        ("batch_size: 2.5", '"batch_size" cannot have that value'),
+        ("batch_size: 0", "--batch-size is 0"),
+        ("resume: perhaps", '"resume" cannot have that value'),
+        ("seed: 1\nseed: 2", '"seed" stands twice'),
+        ("seed: 1\n  beta: 2", "a.yaml, line 2 does not parse"),
+        ("- seed", "holds no settings"),
+        ("seed: !!python/object/apply:os.mkdir [ran]", '"seed" cannot have that value'),
+        ("#" * 200_000, "is over 100,000 bytes"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_faulty_config_file_is_refused(parse, text, message):
+    with pytest.raises(SystemExit, match=message):
+        parse("a.yaml", text)
+    assert not Path("ran").exists()
+
+
+def test_tensorboard_gets_the_logged_metrics(pairs, tiny):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    train_sft(pairs, "out", max_steps=3, model=tiny, report_to="tensorboard")
+    found = events.EventAccumulator("out/logs/fine-tune-llm").Reload().Scalars("val_loss")
+    logged = {line["step"]: line["val_loss"] for line in read_jsonl(Path("out/metrics.jsonl"))}
+    assert {event.step: event.value for event in found} == pytest.approx(logged)
+
+
+@pytest.mark.slow
+def test_wandb_gets_the_logged_metrics(pairs, tiny, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    wandb = pytest.importorskip("wandb")
+    train_sft(pairs, "out", max_steps=3, model=tiny, report_to="wandb")
+    wandb.teardown()
+    [run] = Path().rglob("offline-run-*/*.wandb")
+    last = read_jsonl(Path("out/metrics.jsonl"))[-1]
+    assert repr(last["val_loss"]).encode() in run.read_bytes()

@@ -1,0 +1,84 @@
+"""Two CPU processes, under DDP, FSDP and ZeRO-3, give the figures and weights of one."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import assert_same_metrics, assert_same_weights, load_plainly, save_tiny, write_jsonl
+from launched import train
+
+from support.reading import PROJECT
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="the launchers are tested on Linux"),
+]
+
+ACCELERATE = ["-m", "accelerate.commands.launch", "--main_process_port", "0", "--config_file"]
+LAUNCHERS = {
+    "ddp": ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"],
+    "fsdp": [*ACCELERATE, PROJECT / "configs" / "fsdp.yaml"],
+    "zero3": [*ACCELERATE, PROJECT / "configs" / "zero3.yaml"],
+}
+
+
+def make_jobs(model):
+    """Replies of 1 to 100 tokens, in numbers that divide into neither batches nor processes."""
+    rows = [
+        {"instruction": f"Q{n}?", "chosen": "~" * (1 + 33 * n % 100), "rejected": "no" + "!" * n}
+        for n in range(16)
+    ]
+    files = {"eleven": rows[:11], "five": rows[11:], "one": rows[:1]}
+    eleven, five, one = (str(write_jsonl(Path(f"{n}.jsonl"), r)) for n, r in files.items())
+    usual = {"model": model, "data": eleven, "val_data": five, "epochs": 2, "log_every": 1}
+    usual |= {"learning_rate": 1e-3, "warmup_steps": 1, "device": "cpu", "precision": "fp32"}
+    jobs = {
+        "sft": {"method": "sft"},
+        "dpo": {"method": "dpo"},
+        "few-rows": {"method": "sft", "data": five, "val_data": one},
+        "accumulated": {"method": "sft", "grad_accum": 2, "gradient_checkpointing": True},
+        "lora": {"method": "sft", "lora_rank": 2},
+        "sampled": {"method": "dpo", "pairs_from": "data", "max_new_tokens": 6},
+    }
+    return {name: usual | job for name, job in jobs.items()}
+
+
+@pytest.mark.parametrize(
+    ("launcher", "kind"), [("ddp", "gpt2"), ("fsdp", "llama"), ("zero3", "llama")]
+)
+def test_two_processes_train_and_resume_as_one_does(launcher, kind):
+    pytest.importorskip("peft")
+    if launcher == "zero3":
+        pytest.importorskip("deepspeed")
+    jobs = make_jobs(save_tiny("model", kind))
+    launched = [job | {"output_dir": name, "batch_size": 2} for name, job in jobs.items()]
+    launched += [
+        jobs[name] | {"output_dir": f"{name}-resumed", "batch_size": 2, "stop_at": 4}
+        for name in ("sft", "sampled", "lora")
+    ]
+    Path("jobs.json").write_text(json.dumps(launched))
+    tools = Path(sys.executable).parent  # DeepSpeed compiles a kernel with the ninja that is there
+    env = {"PYTHONPATH": str(PROJECT), "PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}
+    env |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(
+        [sys.executable, *LAUNCHERS[launcher], PROJECT / "tests" / "launched.py", "jobs.json"],
+        env=os.environ | env,
+        capture_output=True,
+        text=True,
+        timeout=900,
+        check=False,
+    )
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr
+    assert done.stdout.count("Saved the model") == len(launched)  # only one process speaks
+
+    for name, job in jobs.items():
+        train(**job, output_dir=f"{name}-alone", batch_size=4)
+        assert_same_metrics(name, f"{name}-alone", 1e-4)
+        assert_same_weights(name, f"{name}-alone", 1e-4)
+        assert type(load_plainly(name)) is type(load_plainly("model"))
+    for name in ("sft", "sampled", "lora"):
+        assert_same_metrics(name, f"{name}-resumed")
+        assert_same_weights(name, f"{name}-resumed")
