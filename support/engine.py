@@ -8,6 +8,7 @@ import atexit
 import logging
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any, TypeVar
@@ -142,6 +143,10 @@ def _start_accelerate(machine: Machine, settings: TrainSettings) -> Any:
             gradient_accumulation_steps=settings.grad_accum,
             gradient_clipping=settings.grad_clip,
         )
+        from transformers.integrations import unset_hf_deepspeed_config
+
+        unset_hf_deepspeed_config()  # else every from_pretrained shards, and waits for all ranks
+        warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
     if accelerator.use_distributed:
         atexit.register(_leave_process_group)
     return accelerator

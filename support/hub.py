@@ -88,4 +88,5 @@ def quiet_transformers() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     # Saving a model imports DeepSpeed if it is installed, which then sets its own level and talks.
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # about a kernel that we do not use
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)

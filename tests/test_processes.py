@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from accelerate.utils.other import get_free_port
 from conftest import assert_same_metrics, assert_same_weights, load_plainly, save_tiny, write_jsonl
 from launched import train
 
@@ -17,12 +18,20 @@ pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="the launchers are tested on Linux"),
 ]
 
-ACCELERATE = ["-m", "accelerate.commands.launch", "--main_process_port", "0", "--config_file"]
-LAUNCHERS = {
-    "ddp": ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"],
-    "fsdp": [*ACCELERATE, PROJECT / "configs" / "fsdp.yaml"],
-    "zero3": [*ACCELERATE, PROJECT / "configs" / "zero3.yaml"],
-}
+
+def launch_flags(launcher):
+    if launcher == "ddp":
+        return ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    config = PROJECT / "configs" / f"{launcher}.yaml"
+    port = str(get_free_port())
+    return [
+        "-m",
+        "accelerate.commands.launch",
+        "--config_file",
+        config,
+        "--main_process_port",
+        port,
+    ]
 
 
 def make_jobs(model):
@@ -64,11 +73,11 @@ def test_two_processes_train_and_resume_as_one_does(launcher, kind):
     env = {"PYTHONPATH": str(PROJECT), "PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}
     env |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(
-        [sys.executable, *LAUNCHERS[launcher], PROJECT / "tests" / "launched.py", "jobs.json"],
+        [sys.executable, *launch_flags(launcher), PROJECT / "tests" / "launched.py", "jobs.json"],
         env=os.environ | env,
         capture_output=True,
         text=True,
-        timeout=900,
+        timeout=600,
         check=False,
     )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr
