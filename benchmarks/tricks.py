@@ -21,6 +21,7 @@ from dpo_pairs import build_pairs
 from support.cli import run_script
 from support.console import show_table
 from support.devices import choose_machine
+from support.matmul import onednn_is_faster
 from support.models import Model, load_model
 from support.packing import Packing, pack
 from support.reading import SHIPPED_PAIRS, read_data_file
@@ -94,7 +95,7 @@ def main(settings: Settings) -> None:
         "fused AdamW": lambda: patch.dict(optimizer.param_groups[0], fused=False),
         "the whole packed path": lambda: patch("utils.can_pack", return_value=False),
     }
-    if not machine.bf16:
+    if onednn_is_faster() and not machine.bf16:
         without["oneDNN on AMD"] = lambda: patch("support.matmul.onednn_is_faster", lambda: False)
     rows = []
     for name, taken_out in without.items():

@@ -1,7 +1,8 @@
-"""Sends fp32 matrix products to oneDNN on AMD processors.
+"""Sends fp32 matrix products to oneDNN on AMD processors that have AVX-512.
 
-PyTorch gives them to Intel's MKL, which does not use an AMD processor's fastest instructions.
-oneDNN, which is also inside PyTorch, does. The products are the same, up to rounding.
+PyTorch gives them to Intel's MKL, which runs at half of such a processor's speed. oneDNN, which is
+also inside PyTorch, does not. With only AVX2, MKL is the faster. The products are the same, up to
+rounding.
 """
 
 from collections.abc import Callable
@@ -21,7 +22,8 @@ def has_onednn() -> bool:
 
 @cache
 def onednn_is_faster() -> bool:
-    return has_onednn() and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    is_amd = "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    return has_onednn() and is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _applies(tensor: Tensor) -> bool:

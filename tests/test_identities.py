@@ -5,7 +5,7 @@ import torch
 from conftest import ARCHITECTURES, load, load_plainly, save_tiny
 
 from data_loader import make_batch, make_example
-from support.matmul import has_onednn
+from support.matmul import has_onednn, onednn_is_faster
 from support.packing import EXACT_FOR, is_packed, pack
 from utils import compute_token_log_probs
 
@@ -50,6 +50,17 @@ def test_so_do_long_rows_and_a_vocabulary_in_slices(tmp_path, monkeypatch, kind,
     monkeypatch.setattr("support.head.KEEP_LOGITS", keep_logits)
     folder = save_tiny(tmp_path, kind, initializer_range=0.2)
     assert_same(load(folder)[0], load_plainly(folder), make_batch(EXAMPLES))
+
+
+@pytest.mark.parametrize(
+    ("name", "instructions", "expected"),
+    [("AMD EPYC", "AVX512", True), ("AMD EPYC", "AVX2", False), ("Intel Xeon", "AVX512", False)],
+)
+def test_onednn_is_used_only_on_amd_with_avx512(monkeypatch, name, instructions, expected):
+    monkeypatch.setattr("support.matmul.has_onednn", lambda: True)
+    monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {"cpu_name": name})
+    monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: instructions)
+    assert onednn_is_faster.__wrapped__() is expected
 
 
 @pytest.mark.skipif(not has_onednn(), reason="this PyTorch was built without oneDNN")
