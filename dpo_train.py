@@ -132,17 +132,22 @@ def record_reference(model: Model, batches: list[list[Pair]], saves: Saves) -> N
     """Before its first step the policy is the reference. So score each pair now, once, and no
     second model is needed."""
     engine = saves.engine
-    pairs = list({id(pair): pair for pair in chain(*batches)}.values())  # epochs repeat them
+    groups: list[list[Pair]] = []
+    seen: set[int] = set()
+    for batch in batches:  # kept together, as in bf16 a pair's score depends a little on its batch
+        if new := [pair for pair in batch if id(pair) not in seen]:  # epochs repeat them
+            groups.append(new)
+            seen.update(map(id, new))
 
     def score(batch: list[Pair]) -> list[list[float]]:
         return reply_log_probs(model, batch, engine).T.tolist()
 
     def score_all() -> list[list[list[float]]]:
         with engine.autocast():  # around all batches, so that the weights are converted once
-            groups = in_groups(pairs, engine.settings.batch_size)
             return engine.map(score, groups, "Scoring the reference")
 
-    for pair, logps in zip(pairs, chain(*saves.remember("reference", score_all)), strict=True):
+    scores = saves.remember("reference", score_all)
+    for pair, logps in zip(chain(*groups), chain(*scores), strict=True):
         pair.reference_logps = logps
 
 

@@ -114,6 +114,20 @@ def test_the_reference_scores_each_pair_once_however_many_epochs(pairs, tiny, mo
     assert sorted(scored) == list(range(1, 61))
 
 
+def test_the_reference_sees_the_batches_that_the_policy_will(pairs, tiny, monkeypatch):
+    """In other batches, bf16 would round differently, and the first margins would not be zero."""
+    batches, original = [], dpo_train.reply_log_probs
+
+    def spy(model, batch, engine):
+        batches.append(tuple(pair.record.line for pair in batch))
+        return original(model, batch, engine)
+
+    monkeypatch.setattr("dpo_train.reply_log_probs", spy)
+    train_dpo(tiny, "out", pairs, epochs=1, batch_size=13, val_fraction=0.3)
+    assert sum(len(batch) < 13 for batch in set(batches)) == 2  # training's last and held-out's
+    assert sum(map(len, set(batches))) == 60
+
+
 def test_after_lora_sft_the_reference_is_the_sft_model(pairs, tiny, engine):
     pytest.importorskip("peft")
     train_sft(pairs, "sft", learning_rate=1e-2, max_steps=10, model=tiny, lora_rank=4)
