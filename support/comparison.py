@@ -15,6 +15,7 @@ from support.figures import (
     estimate,
     mean_of,
     wins,
+    written,
 )
 from support.lineup import Entrant, EvaluateSettings, Lineup
 from support.records import IGNORE, Record, prompt_text
@@ -134,7 +135,8 @@ def _verdict(changes: dict[str, Any], models: dict[str, Any]) -> dict[str, Any]:
             if change["reading"] == reading:
                 title, style = FIGURES[name].in_a_sentence, FIGURES[name].style
                 old, new = before[name]["value"], after[name]["value"]
-                moved = f" {'rose' if new > old else 'fell'} from {old:{style}} to {new:{style}}"
+                moved = " rose" if new > old else " fell"
+                moved += f" from {written(old, style)} to {written(new, style)}"
                 parts.append(title + moved * (reading in real))
         if parts:
             sentences.append(f"{reading.capitalize()}: {'; '.join(parts)}.")

@@ -49,6 +49,11 @@ class Estimate(TypedDict):
     high: float
 
 
+def written(value: float, style: str, signed: bool = False) -> str:
+    """A collapsed model's perplexity can have dozens of digits, so it gets an exponent."""
+    return f"{value:{'+' * signed}z{style if abs(value) < 1e6 else '.1e'}}"
+
+
 def mean_of(values: Iterable[float]) -> Tally:
     return [(float(value), 1.0) for value in values]
 

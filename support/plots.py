@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from support.console import excerpt, visible
-from support.figures import FIGURES
+from support.figures import FIGURES, written
 from support.runs import Run
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def plot_comparison(models: dict[str, Any]) -> "Figure":
             if found := model["figures"].get(name):
                 panel.barh(place, found["value"], color=(GREY, BLUE, ORANGE, GREEN)[place % 4])
                 panel.plot([found["low"], found["high"]], [place, place], color="black")
-                text = f" {found['value']:z{FIGURES[name].style}}"
+                text = " " + written(found["value"], FIGURES[name].style)
                 panel.text(max(found["high"], 0), place, text, va="center", fontsize="small")
         panel.set_yticks(range(len(labels)), labels, parse_math=False)  # a $ in a name stays a $
         panel.set_title(FIGURES[name].title, fontsize="medium")

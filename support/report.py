@@ -11,7 +11,7 @@ import jinja2
 
 from support.comparison import Measured, RankedPair
 from support.console import excerpt, heading, say, show_table, visible, warn
-from support.figures import FIGURES, Estimate
+from support.figures import FIGURES, Estimate, written
 from support.plots import plot_comparison, plot_run
 from support.records import DEMO_PROMPTS, prompt_text
 from support.runs import read_metrics
@@ -32,11 +32,11 @@ def publish(summary: dict[str, Any], results: list[Measured], folder: Path) -> N
 
 
 def _value(estimate: Estimate, style: str, signed: bool = False) -> str:
-    return f"{estimate['value']:{'+' * signed}z{style}}"
+    return written(estimate["value"], style, signed)
 
 
 def _interval(estimate: Estimate, style: str) -> str:
-    return f"{estimate['low']:z{style}} to {estimate['high']:z{style}}"
+    return f"{written(estimate['low'], style)} to {written(estimate['high'], style)}"
 
 
 def _figures_present(summary: dict[str, Any]) -> list[str]:

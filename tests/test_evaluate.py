@@ -15,7 +15,7 @@ from data_loader import create_dataloader
 from dpo_train import train_dpo
 from evaluate import compute_perplexity, evaluate_models
 from sft_train import train_sft
-from support.figures import difference, estimate, mean_of
+from support.figures import difference, estimate, mean_of, written
 from support.runs import read_run
 from support.text_metrics import repetition, rouge_l
 
@@ -183,3 +183,16 @@ def test_repeats_of_a_prompt_do_not_narrow_an_interval(tmp_path, lively):
         summary = evaluate_models(data, models=[lively], max_new_tokens=1)
         found.append(next(iter(summary["models"].values()))["figures"]["perplexity"])
     assert found[0] == pytest.approx(found[1], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "value, signed, text",
+    [
+        (1234.56, False, "1,234.6"),
+        (-0.01, True, "+0.0"),
+        (1.87e25, False, "1.9e+25"),
+        (-2e6, True, "-2.0e+06"),
+    ],
+)
+def test_a_collapsed_models_perplexity_stays_readable(value, signed, text):
+    assert written(value, ",.1f", signed) == text
