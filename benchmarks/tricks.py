@@ -13,7 +13,6 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from data_loader import Batch, in_groups, make_batch
@@ -47,8 +46,8 @@ def pack_apart(input_ids: Tensor, learned: Tensor) -> Packing:
     return packing._replace(tokens=packing.tokens % 10**6)
 
 
-def dense_embedding(*arguments: Any, sparse: bool = False, embed: Any = F.embedding) -> Tensor:
-    return embed(*arguments)
+def plain_lookup(model: Model, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    return model.get_input_embeddings()(tokens), model.get_output_embeddings().weight
 
 
 @contextmanager
@@ -89,7 +88,7 @@ def main(settings: Settings) -> None:
         "nothing": nullcontext,
         "shared beginnings": lambda: patch("support.head.pack", pack_apart),
         EVERY_POSITION: nullcontext,
-        "the sparse embedding gradient": lambda: patch.object(F, "embedding", dense_embedding),
+        "one gradient for the tied matrix": lambda: patch("support.head.embed", plain_lookup),
         "written-out attention": lambda: patch("support.packing.SHORT_ROW", 0),
         "the fused GELU": lambda: python_gelu(model),
         "fused AdamW": lambda: patch.dict(optimizer.param_groups[0], fused=False),

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from support.matmul import fast_products, product
 from support.packing import pack, packed_hidden_states, usual_size, without_ddp
@@ -42,9 +42,9 @@ def packed_log_probs(model: Any, input_ids: Tensor, labels: Tensor, learned: Ten
         return model(packed_log_probs, input_ids, labels, learned)
     time = input_ids.shape[1]
     packing = pack(input_ids, learned)
-    weight = model.get_output_embeddings().weight
+    embedded, weight = embed(model, packing.tokens)
     with fast_products(weight):
-        hidden = packed_hidden_states(model, packing)
+        hidden = packed_hidden_states(model, packing, embedded)
     slots, rows = packing.slot[:, :time][learned].unique(return_inverse=True)
     slots = F.pad(slots, (0, usual_size(len(slots)) - len(slots)))
     dtype = compute_dtype(weight)
@@ -55,6 +55,33 @@ def packed_log_probs(model: Any, input_ids: Tensor, labels: Tensor, learned: Ten
     return picked.new_zeros(labels.shape).masked_scatter(learned, picked)
 
 
+def embed(model: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """The tokens' embeddings, and the matrix that the output layer must use."""
+    table, weight = model.get_input_embeddings(), model.get_output_embeddings().weight
+    if type(table) is nn.Embedding and table.weight is weight and weight.requires_grad:
+        return _TiedLookup.apply(weight, tokens, table.padding_idx)
+    return table(tokens), weight
+
+
+class _TiedLookup(torch.autograd.Function):
+    """One matrix serves both ends of the model. The input's gradient touches few rows, so it is
+    added into the one from _LogProbs. Autograd would make a new [vocab, width] tensor for the sum.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, weight: Tensor, tokens: Tensor, padding: int | None
+    ) -> tuple[Tensor, Tensor]:
+        ctx.tokens, ctx.padding = tokens, padding
+        return weight[tokens], weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad_rows: Tensor, grad_weight: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.padding is not None:  # nn.Embedding gives this row no gradient
+            grad_rows = grad_rows * (ctx.tokens != ctx.padding)[:, None]
+        return grad_weight.index_add_(0, ctx.tokens, grad_rows), None, None
+
+
 class _LogProbs(torch.autograd.Function):
     """log_softmax(hidden @ weight.T)[rows, labels]"""
 
@@ -63,6 +90,7 @@ class _LogProbs(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, rows: Tensor, labels: Tensor, dtype: torch.dtype
     ) -> Tensor:
         keep = hidden.requires_grad and len(hidden) * len(weight) <= KEEP_LOGITS
+        keep = keep and weight.requires_grad  # a frozen matrix means LoRA, where memory comes first
         hidden = hidden.to(dtype)
         picked = hidden.new_zeros(len(labels), dtype=torch.float32)
         totals, ctx.kept = [], []
@@ -72,7 +100,7 @@ class _LogProbs(torch.autograd.Function):
             picked[here] = logits[rows[here], labels[here] % SLICE].float()
             totals.append(logits.float().logsumexp(dim=1))
             if keep:
-                ctx.kept.append(logits)
+                ctx.kept.append((part, logits))
         log_total = torch.stack(totals).logsumexp(dim=0)
         ctx.save_for_backward(hidden, weight, rows, labels, log_total)
         return picked - log_total[rows]
@@ -84,8 +112,8 @@ class _LogProbs(torch.autograd.Function):
         row_grad = torch.zeros_like(log_total).index_add_(0, rows, grad)
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        for index, part in enumerate(centred_slices(weight, hidden.dtype)):
-            logits = kept[index] if kept else product(hidden, part.T)
+        again = ((part, product(hidden, part.T)) for part in centred_slices(weight, hidden.dtype))
+        for index, (part, logits) in enumerate(kept or again):
             # d log p(label) / d logits = onehot(label) - softmax(logits)
             grad_logits = (logits - log_total[:, None]).exp_().mul_(-row_grad[:, None])
             here = labels // SLICE == index

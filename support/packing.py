@@ -108,20 +108,13 @@ def pack(input_ids: Tensor, learned: Tensor) -> Packing:
     return Packing(*map(input_ids.new_tensor, (packed + spare, slot, origin + spare)))
 
 
-def packed_hidden_states(model: Any, packing: Packing) -> Tensor:
-    """The last hidden state of each packed token: [packed, width]."""
-    body, tokens = without_peft(model).base_model, packing.tokens[None]
-    table = model.get_input_embeddings()
-    if type(table) is nn.Embedding and table.weight is model.get_output_embeddings().weight:
-        # The output layer gives this tied matrix a dense gradient. A sparse one from here is added
-        # to that, which spares a second [vocab, width] tensor that is nearly all zeros.
-        embedded = F.embedding(tokens, table.weight, table.padding_idx, sparse=tokens.is_cpu)
-    else:
-        embedded = table(tokens)
+def packed_hidden_states(model: Any, packing: Packing, embedded: Tensor) -> Tensor:
+    """From each packed token's embedding to its last hidden state, both [packed, width]."""
+    body = without_peft(model).base_model
     return body(
-        inputs_embeds=embedded,
+        inputs_embeds=embedded[None],
         position_ids=(packing.origin % packing.slot.shape[1])[None],
-        attention_mask=tokens.new_ones(1, 1, 1, 1),  # unused; a 4-D one stops it building one
+        attention_mask=packing.slot.new_ones(1, 1, 1, 1),  # unused; if 4-D, none is built
         packing=packing,
         use_cache=False,
     ).last_hidden_state[0]

@@ -5,6 +5,7 @@ import torch
 from conftest import ARCHITECTURES, load, load_plainly, save_tiny
 
 from data_loader import make_batch, make_example
+from support.head import _LogProbs
 from support.matmul import has_onednn, onednn_is_faster
 from support.packing import EXACT_FOR, is_packed, pack
 from utils import compute_token_log_probs
@@ -70,6 +71,28 @@ def test_so_does_either_matrix_library(tmp_path, monkeypatch, kind, onednn):
     monkeypatch.setattr("support.matmul.onednn_is_faster", lambda: onednn)
     folder = save_tiny(tmp_path, kind, initializer_range=0.2)
     assert_same(load(folder)[0], load_plainly(folder), make_batch(EXAMPLES))
+
+
+def test_a_tied_matrix_with_a_padding_row_gets_the_naive_gradient(tmp_path):
+    tied = {"tie_word_embeddings": True, "pad_token_id": 6}
+    folder = save_tiny(tmp_path, "llama", initializer_range=0.2, **tied)
+    model = load(folder)[0]
+    assert model.get_input_embeddings().padding_idx == 6
+    assert_same(model, load_plainly(folder), make_batch(EXAMPLES))
+
+
+def test_the_tied_matrix_keeps_the_gradient_that_the_output_layer_made(tiny, monkeypatch):
+    made, backward = [], _LogProbs.backward
+
+    def spy(ctx, grad):
+        grads = backward(ctx, grad)
+        made.append(grads[1].data_ptr())
+        return grads
+
+    monkeypatch.setattr(_LogProbs, "backward", spy)
+    model = load(tiny)[0]
+    compute_token_log_probs(model, **make_batch(EXAMPLES)).sum().backward()
+    assert made == [model.lm_head.weight.grad.data_ptr()]
 
 
 def test_a_sliding_window_in_a_packable_architecture_takes_the_plain_path(tmp_path):
