@@ -29,8 +29,8 @@ from utils import load_tokenizer
 
 Part = Literal["sft", "dpo", "long", "generation", "start-up"]
 
-OURS, TUNED = "ours", "TRL, tuned"
-NO_ALLOCATOR, TUNED_ALLOCATOR = "ours, allocator left alone", "TRL, tuned, with our allocator"
+OURS, TUNED = "ours", "TRL, tuned"  # both with our allocator settings
+OURS_PLAIN, TUNED_PLAIN = "ours, allocator left alone", "TRL, tuned, allocator left alone"
 DEFAULTS = "TRL, defaults"
 LONG_ROWS, TEST_ROWS = 32, 110
 
@@ -96,14 +96,14 @@ class Benchmark:
             *("--max-length", max_length, "--warmup-steps", 4),
             *("--learning-rate", 1e-4 if method == "sft" else 1e-5),
         ]
-        if who in (OURS, NO_ALLOCATOR):
+        if who in (OURS, OURS_PLAIN):
             flags += ["--device", "cpu", "--val-fraction", 0, "--eval-every", 10**9]
-            env = {"THP_MEM_ALLOC_ENABLE": "0"} if who == NO_ALLOCATOR else {}
+            env = {"THP_MEM_ALLOC_ENABLE": "0"} if who == OURS_PLAIN else {}
             cost = run(f"{method}_train.py", *flags, "--template", "instruction", env=env)
         else:
-            flags += ["--no-tuned"] * (who == DEFAULTS) + ["--allocator"] * (who == TUNED_ALLOCATOR)
+            flags += ["--no-tuned"] * (who == DEFAULTS) + ["--allocator"] * (who == TUNED)
             flags += ["--attention", "sdpa"] * (max_length > 256)
-            env = {"THP_MEM_ALLOC_ENABLE": "1"} if who == TUNED_ALLOCATOR else {}
+            env = {"THP_MEM_ALLOC_ENABLE": "1"} if who == TUNED else {}
             cost = run("-m", "benchmarks.run_trl", "--method", method, *flags, env=env)
         last = read_metrics(output)[-1]
         say(f"  {who}: {last['seconds']:.1f} s, {cost.gigabytes:.2f} GB", "dim")
@@ -111,7 +111,7 @@ class Benchmark:
 
     def race(self, method: str, data: Path, side_repeats: int, max_length: int = 256) -> None:
         repeats = dict.fromkeys((OURS, TUNED), self.settings.repeats)
-        repeats |= dict.fromkeys((DEFAULTS, NO_ALLOCATOR, TUNED_ALLOCATOR), side_repeats)
+        repeats |= dict.fromkeys((OURS_PLAIN, TUNED_PLAIN, DEFAULTS), side_repeats)
         runs: dict[str, list[tuple[float, ...]]] = {who: [] for who in repeats if repeats[who]}
         for turn in range(max(repeats.values())):
             for who in runs:
