@@ -1,6 +1,7 @@
 """Shows what a data file will teach, before anything trains on it."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,6 +13,8 @@ from support.errors import UserError
 from support.records import IGNORE, Record, prompt_text
 from support.tokenizer import Tokenizer
 
+# Control codes, the no-break and zero-width spaces, and an accent stored apart from its letter.
+_UNSEEN = re.compile("[\x00-\x08\x0e-\x1f\xa0\u200b\ufeff\u0300-\u036f]")
 _CUTS = {
     "prompt": "the prompt leaves the reply no room, so it loses its start",
     "reply": "the reply is cut short, and gets no end token",
@@ -59,7 +62,12 @@ def show_oddities(records: Sequence[Record], tokenizer: Tokenizer) -> None:
             f"in {count(len(spaced), 'row')} (first on line {spaced[0]}) the reply starts or ends "
             "with white space, which is learned as it stands."
         )
-    texts = ((r.line, prompt_text(r.prompt) + r.reply) for r in records)
+    texts = [(r.line, prompt_text(r.prompt) + r.reply) for r in records]
+    if unseen := [(line, found[0]) for line, text in texts if (found := _UNSEEN.search(text))]:
+        warn(
+            f"in {count(len(unseen), 'row')} (first on line {unseen[0][0]}) a character that is "
+            f"hard to see, such as U+{ord(unseen[0][1]):04X}, changes the tokens. It is kept."
+        )
     if typed := [line for line, text in texts if any(name in text for name in tokenizer.controls)]:
         warn(
             f"in {count(len(typed), 'row')} (first on line {typed[0]}) a control token is typed "

@@ -133,6 +133,8 @@ class RowReader:
             return "\n\n".join([*before, text, *self._extras(CONTEXT)])
         if is_blank(value) and name == "instruction" and not is_blank(self.row.get("input")):
             return self._prompt("input")  # some Alpaca files put the whole question there
+        if is_blank(value) and name == "input":
+            raise RowError('"input" is empty, and there is no "instruction". Fill one in')
         text = as_text(value, name)
         if is_transcript(text) and text.rstrip().endswith("\nAssistant:"):
             return self._preamble(with_context=True) + transcript_turns(text)

@@ -139,6 +139,12 @@ def test_every_instance_becomes_a_record(tmp_path):
     assert [record.reply for record in read(tmp_path, row).records] == ["A1", "A2"]
 
 
+@pytest.mark.parametrize("instruction", [{}, {"instruction": None}, {"instruction": " "}])
+def test_an_alpaca_row_with_no_question_is_told_of_its_instruction(tmp_path, instruction):
+    with pytest.raises(UserError, match='"instruction"'):
+        read(tmp_path, {**instruction, "input": "", "output": "A"})
+
+
 def test_column_flags_win_keep_the_context_and_report_unused_keys(tmp_path):
     row = {"Ask": "Q", "context": "C", "Best Answer": "A", "answer": "no"}
     file = read(tmp_path, row, prompt_column="ask", response_column="best answer")

@@ -145,6 +145,22 @@ def test_an_ascii_console_prints_cjk_and_emoji_and_gets_the_same_ids(tiny):
     assert learned == [*tokenizer.encode(row["response"]), tokenizer.eot_token]
 
 
+@pytest.mark.parametrize("unseen", ["\xa0", "\x00", "\x1b", "\u0301", "\u200b"])
+def test_the_loader_points_out_a_character_that_is_hard_to_see(monkeypatch, capsys, tiny, unseen):
+    rows = [
+        {"instruction": "Q", "response": reply} for reply in ("Café\t👩\u200d💻", f"A{unseen}B")
+    ]
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = ["--model", tiny, "--data", "rows.jsonl", "--val-fraction", "0"]
+    monkeypatch.setattr("sys.argv", ["data_loader.py", *flags])
+    runpy.run_path(str(PROJECT / "data_loader.py"), run_name="__main__")
+    shown = " ".join(" ".join(capsys.readouterr()).split())
+    assert (
+        f"1 row (first on line 2) a character that is hard to see, such as U+{ord(unseen):04X}"
+        in shown
+    )
+
+
 @pytest.mark.slow
 def test_loader_workers_under_spawn_give_the_same_batches(facts, tiny):
     plain = create_dataloader(facts, load_tokenizer(tiny), shuffle=False)
