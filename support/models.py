@@ -35,6 +35,7 @@ def load_model(
     *,
     four_bit: bool = False,
     to_be_sharded: bool = False,
+    for_lora: bool = False,
 ) -> Model:
     """The model in fp32, whatever type it is stored in, and with dropout off."""
     config, folder = load_config(name), model_folder(name, weights=True)
@@ -43,7 +44,8 @@ def load_model(
 
     if getattr(config, "activation_function", None) == "gelu_new":
         config.activation_function = "gelu_pytorch_tanh"  # the same function, in one kernel
-    keep_freed_memory()
+    if not for_lora:  # which has no large gradients to make again, and is chosen to save memory
+        keep_freed_memory()
     try:
         model, found = AutoModelForCausalLM.from_pretrained(
             folder,

@@ -28,6 +28,7 @@ def load_trainable(data: Data[Any], engine: Engine) -> Model:
         engine.machine,
         four_bit=settings.load_in_4bit,
         to_be_sharded=bool(engine.sharding),
+        for_lora=bool(settings.lora_rank),
     )
     if settings.gradient_checkpointing:
         _checkpoint_layers(model, settings.model)
