@@ -16,12 +16,15 @@ from utils import Sampling, generate_replies, load_tokenizer
 
 MAX_NEW_TOKENS = 80
 BATCH_SIZES = (16, 32, 64, 128)
+WARM_UP = 16  # prompts that each side first answers untimed, which reads the weights from disk
 
 
 def ours(folder: str, prompts: list[str], precision: Literal["fp32", "bf16"]) -> dict[str, float]:
     machine = Machine(torch.device("cpu"), precision == "bf16")
     template = Template("none", load_tokenizer(folder))
     model, rates = load_model(folder, template, machine, quiet=True), {}
+    with machine.autocast():
+        generate_replies(model, template, prompts[:WARM_UP], Sampling(max_new_tokens=2))
     for mode, temperature in (("greedy", 0.0), ("sampled", 1.0)):
         sampling = Sampling(max_new_tokens=MAX_NEW_TOKENS, temperature=temperature, top_k=50)
         start = time.perf_counter()
@@ -38,6 +41,8 @@ def theirs(folder: str, prompts: list[str], precision: Literal["fp32", "bf16"]) 
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
+    batch = tokenizer(prompts[:WARM_UP], padding=True, return_tensors="pt")
+    model.generate(**batch, max_new_tokens=2)
     prompts = sorted(prompts, key=lambda prompt: len(tokenizer.encode(prompt)))
     rates = {"greedy": 0.0, "sampled": 0.0}
     for mode in rates:
