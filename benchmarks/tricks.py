@@ -1,6 +1,7 @@
 """What each speed-up is worth: python -m benchmarks.tricks
 
-Times the same few training steps with one speed-up at a time taken out.
+Times the same few training steps with one speed-up at a time taken out. The line for "nothing"
+shows the noise.
 """
 
 import time
@@ -8,13 +9,13 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
+from benchmarks.processes import spread
 from data_loader import Batch, in_groups, make_batch
 from dpo_pairs import build_pairs
 from support.cli import run_script
@@ -28,7 +29,7 @@ from support.settings import GPT2, MachineSettings, Precision
 from support.templates import Template
 from utils import compute_token_log_probs, load_tokenizer
 
-STEPS = 5
+STEPS = 7
 EVERY_POSITION = "logits only where a token is learned"
 
 
@@ -96,15 +97,23 @@ def main(settings: Settings) -> None:
     }
     if onednn_is_faster() and not machine.bf16:
         without["oneDNN on AMD"] = lambda: patch("support.matmul.onednn_is_faster", lambda: False)
-    rows = []
-    for name, taken_out in without.items():
-        row = [name]
-        for batches in (sft, dpo):
-            with taken_out():  # the first round compiles kernels and grows the heap
-                times = [step_seconds(batch, name == EVERY_POSITION) for batch in batches * 2]
-            row.append(f"{median(times[STEPS:]):.2f}")
-        rows.append(row)
-    show_table(["taken out", "SFT s/step", "DPO s/step, without the reference"], rows)
+
+    def measure(name: str, batch: Batch) -> float:
+        with without[name]():
+            return step_seconds(batch, name == EVERY_POSITION)
+
+    def slowdown(name: str, batch: Batch) -> float:
+        """The two steps run back to back, since a machine's speed drifts."""
+        measure(name, batch)  # untimed: compiles kernels and grows the heap
+        return measure(name, batch) / step_seconds(batch, every_position=False)
+
+    for batch in sft + dpo:
+        step_seconds(batch, every_position=False)
+    rows = [
+        [name, *(spread([slowdown(name, b) for b in batches], ".2f") for batches in (sft, dpo))]
+        for name in without
+    ]
+    show_table(["taken out", "SFT step, times as long", "DPO step, without the reference"], rows)
 
 
 if __name__ == "__main__":
