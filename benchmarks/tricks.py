@@ -86,7 +86,7 @@ def main(settings: Settings) -> None:
         return time.perf_counter() - start
 
     without: dict[str, Callable[[], AbstractContextManager[Any]]] = {
-        "nothing": nullcontext,
+        "nothing": nullcontext,  # first, so that its untimed steps warm the normal step up
         "shared beginnings": lambda: patch("support.head.pack", pack_apart),
         EVERY_POSITION: nullcontext,
         "one gradient for the tied matrix": lambda: patch("support.head.embed", plain_lookup),
@@ -107,8 +107,6 @@ def main(settings: Settings) -> None:
         measure(name, batch)  # untimed: compiles kernels and grows the heap
         return measure(name, batch) / step_seconds(batch, every_position=False)
 
-    for batch in sft + dpo:
-        step_seconds(batch, every_position=False)
     rows = [
         [name, *(spread([slowdown(name, b) for b in batches], ".2f") for batches in (sft, dpo))]
         for name in without
