@@ -16,6 +16,7 @@ from support.commands import command, script
 from support.config_files import read_config
 from support.console import say, visible
 from support.errors import Stopped, UserError, is_out_of_memory
+from support.settings import flag
 
 Settings = TypeVar("Settings")
 
@@ -100,6 +101,6 @@ def _memory_advice(settings: type) -> str:
             "--load-in-4bit."
         )
     sizes = ("batch_size", "block_size", "max_new_tokens")
-    lower = [f"a lower --{name.replace('_', '-')}" for name in sizes if hasattr(settings, name)]
+    lower = [f"a lower {flag(name)}" for name in sizes if hasattr(settings, name)]
     on_cpu = ["--device cpu"] * hasattr(settings, "device")
     return f"Try {', or '.join([*lower, 'a smaller model', *on_cpu])}."

@@ -12,6 +12,7 @@ import yaml
 
 from support.errors import UserError, first_line
 from support.files import read_text
+from support.settings import flag
 
 MAX_BYTES = 100_000
 
@@ -90,6 +91,5 @@ def _convert(name: str, value: object, settings: type, is_switch: bool) -> Any:
     if is_switch:
         return _SWITCHES[str(value).lower()]
     words = ["None" if item in (None, "null", "~", "") else str(item) for item in items]
-    flag = f"--{name.replace('_', '-')}"
-    parsed: object = tyro.cli(settings, args=[flag, *words], console_outputs=False)
+    parsed: object = tyro.cli(settings, args=[flag(name), *words], console_outputs=False)
     return getattr(parsed, name)

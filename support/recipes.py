@@ -2,8 +2,10 @@
 
 import hashlib
 import json
-from dataclasses import asdict
+from dataclasses import MISSING, Field, asdict, fields
 from typing import Any
+
+from support.settings import flag
 
 Recipe = dict[str, Any]
 
@@ -19,8 +21,26 @@ def make_recipe(settings: Any, **facts: object) -> Recipe:
     flags = {name: value for name, value in asdict(settings).items() if name not in _FREE.split()}
     if settings.keep_best:
         flags["eval_every"] = settings.eval_every
-    named = {f"--{name.replace('_', '-')}": value for name, value in flags.items()}
-    return json.loads(json.dumps(facts | named))
+    return _as_stored(facts | {flag(name): value for name, value in flags.items()})
+
+
+def brought_up_to_date(stored: Recipe, now: Recipe, settings: Any) -> Recipe:
+    """`stored`, with what did not exist yet filled in as such a run behaved.
+
+    That is a setting's default, or else the value under "older" in its field's metadata.
+    """
+    older = {
+        flag(field.name): field.metadata.get("older", _default(field)) for field in fields(settings)
+    }
+    return _as_stored({name: older.get(name) for name in now} | stored)
+
+
+def _default(field: Field[Any]) -> Any:
+    return field.default if field.default_factory is MISSING else field.default_factory()
+
+
+def _as_stored(recipe: Recipe) -> Recipe:
+    return json.loads(json.dumps(recipe, default=str))
 
 
 def fingerprint(value: object) -> str:

@@ -1,8 +1,9 @@
 """run.json: what a checkpoint was trained from, on and with, for the steps that come after it."""
 
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, fields
 from pathlib import Path
+from types import UnionType
 from typing import Any, get_args, get_origin
 
 from support.errors import UserError
@@ -58,16 +59,29 @@ def read_run(model: str | Path) -> Run | None:
 
 
 def parse_run(path: Path) -> Run:
+    """A field with a default came after the first release, so a file may lack it."""
     content = read_run_file(path)
-    for field in fields(Run):
+    present = [
+        field
+        for field in fields(Run)
+        if field.name in content or field.default is field.default_factory is MISSING
+    ]
+    for field in present:
         value = content.get(field.name)
         if field.name == "template":
             sound = value in get_args(TemplateName)
         else:
-            sound = isinstance(value, get_origin(field.type) or field.type)  # type: ignore[arg-type]
+            sound = isinstance(value, _outermost(field.type))
         if not sound:
             raise UserError(f'{path}: "{field.name}" is damaged. Train again, or delete the file.')
-    return Run(**{field.name: content[field.name] for field in fields(Run)})
+    return Run(**{field.name: content[field.name] for field in present})
+
+
+def _outermost(annotation: Any) -> Any:
+    """list for list[str], and so on: what isinstance can test."""
+    if isinstance(annotation, UnionType):
+        return tuple(map(_outermost, get_args(annotation)))
+    return get_origin(annotation) or annotation
 
 
 def read_run_file(path: Path) -> dict[str, Any]:

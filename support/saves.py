@@ -7,6 +7,7 @@ replaces nor resumes them.
 import json
 import shutil
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +19,7 @@ from support.errors import Stopped, UserError
 from support.folders import DRAFT, discard, move_finished_run_up, seal, writing_to
 from support.hub import full_name
 from support.preparing import Prepared
-from support.recipes import describe_changes, fingerprint, make_recipe
+from support.recipes import Recipe, brought_up_to_date, describe_changes, fingerprint, make_recipe
 from support.run_log import RunLog
 from support.runs import read_run_file
 from support.signals import deferred_signals
@@ -45,7 +46,7 @@ class Saves:
             sharding=engine.sharding,
             fp16=engine.machine.fp16,
         )
-        self.folder = settings.output_dir / f"saves-{fingerprint(self.recipe)[:8]}"
+        self.folder = self._own_folder()
         self.resumed: dict[str, Any] = {}  # the state.json of the save to go on from
         self.is_finished = False
         if engine.is_main:
@@ -65,18 +66,29 @@ class Saves:
             warn(f"{save.parent} holds another run's saves. Delete it if you need the space.")
         self._remembered: dict[str, Any] = self.resumed.get("remembered", {})
 
+    def _own_folder(self) -> Path:
+        """An earlier release had fewer settings, and so gave the same run another hash."""
+        usual = self.settings.output_dir / f"saves-{fingerprint(self.recipe)[:8]}"
+        for folder in (usual, *sorted(usual.parent.glob("saves-*"))):
+            for save in _saves_in(folder):
+                with suppress(UserError):  # a damaged save is reported if it comes to be needed
+                    if folder == usual or not self._changes(_read_progress(save)["recipe"]):
+                        return folder
+        return usual
+
+    def _changes(self, stored: Recipe) -> str:
+        return describe_changes(brought_up_to_date(stored, self.recipe, self.settings), self.recipe)
+
     def _find_where_to_go_on(self, others: list[Path]) -> None:
         run_file = self.settings.output_dir / "run.json"
         finished = read_run_file(run_file).get("recipe") if run_file.is_file() else None
-        if finished == self.recipe:
+        if finished and not self._changes(finished):
             self.is_finished = True
         elif own := _saves_in(self.folder):
             self.resumed = _read_progress(own[-1])
         elif others or finished:
             newest = max(others, key=lambda save: save.stat().st_mtime, default=None)
-            changes = describe_changes(
-                _read_progress(newest)["recipe"] if newest else finished or {}, self.recipe
-            )
+            changes = self._changes(_read_progress(newest)["recipe"] if newest else finished or {})
             raise UserError(
                 f"Cannot resume the run in {self.settings.output_dir}: {changes}. "
                 "Put that back, or drop --resume to start afresh."

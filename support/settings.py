@@ -40,6 +40,10 @@ _RULES: list[tuple[Callable[[float], bool], str, str]] = [
 ]
 
 
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 @dataclass(kw_only=True)
 class Checked:
     """Refuses a senseless value as soon as the settings are made, before anything loads."""
@@ -49,7 +53,7 @@ class Checked:
             for name in names.split():
                 value = getattr(self, name, None)
                 if value is not None and not is_sensible(value):
-                    raise UserError(f"--{name.replace('_', '-')} is {value}. Make it {wanted}.")
+                    raise UserError(f"{flag(name)} is {value}. Make it {wanted}.")
 
 
 @dataclass(kw_only=True)

@@ -8,7 +8,7 @@ from support.errors import UserError
 from support.gpt_files import read_sizes
 from support.preparing import VAL_FRACTION
 from support.reading import SHIPPED_DATA, find_data
-from support.settings import PRETRAIN_DIR, LoopSettings, SplitSettings
+from support.settings import PRETRAIN_DIR, LoopSettings, SplitSettings, flag
 
 _USUAL_SIZES = {"n_layer": 4, "n_head": 4, "n_embd": 128, "block_size": 64}
 
@@ -70,8 +70,7 @@ def _sizes(settings: TextSettings) -> dict[str, Any]:
         )
     for name, size in given.items():
         if size != own[name]:
-            flag = f"--{name.replace('_', '-')}"
-            raise UserError(f"{settings.model} has {flag} {own[name]}. Drop that flag.")
+            raise UserError(f"{settings.model} has {flag(name)} {own[name]}. Drop that flag.")
     return {name: own[name] for name in _USUAL_SIZES} | {"block_size": block_size}
 
 

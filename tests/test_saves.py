@@ -10,6 +10,7 @@ import signal
 import sys
 import time
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,7 @@ import sft_train
 from support.cli import run_script
 from support.errors import Stopped, UserError
 from support.folders import file_names
-from support.runs import read_run
+from support.runs import Run, read_run
 
 
 @pytest.fixture
@@ -109,6 +110,48 @@ def test_resuming_with_other_settings_or_data_names_what_differs(job, pairs):
     train(**job | {"batch_size": 32})  # another run in the folder leaves the save alone
     train(**job | {"data": pairs.rename("moved.jsonl")}, resume=True)
     assert read_run("out").step == 8
+
+
+@dataclass(kw_only=True)
+class LaterSettings(sft_train.SFTSettings):
+    noise: float = 0.0
+    tags: list[str] = field(default_factory=list)
+    shuffle: str = field(default="by length", metadata={"older": "at random"})
+
+
+def test_a_setting_that_a_save_lacks_has_the_value_of_the_older_behaviour(job, capsys):
+    train(**job | {"output_dir": "straight"})
+    stop(job)
+    del job["method"]
+
+    def resume(folder="out", **later):
+        sft_train.train(LaterSettings(**job | {"output_dir": Path(folder)}, resume=True, **later))
+
+    with pytest.raises(UserError, match=r"out: --noise was 0\.0 and is now 0\.5\. Put"):
+        resume(noise=0.5, shuffle="at random")
+    with pytest.raises(UserError, match="--shuffle was at random and is now by length"):
+        resume()
+    resume(shuffle="at random")
+    assert "Resuming from" in capsys.readouterr().out
+    assert_same_weights("out", "straight")
+    assert not saves()
+    resume("straight", shuffle="at random")
+    assert "has already finished" in capsys.readouterr().out
+
+
+def test_a_field_that_a_run_file_lacks_has_its_default(job, monkeypatch):
+    @dataclass
+    class LaterRun(Run):
+        system: str | None = None
+        tags: list[str] = field(default_factory=list)
+
+    train(**job | {"max_steps": 1})
+    monkeypatch.setattr("support.runs.Run", LaterRun)
+    assert (read_run("out").system, read_run("out").tags, read_run("out").step) == (None, [], 1)
+    path = Path("out/run.json")
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"system": 5}))
+    with pytest.raises(UserError, match='"system" is damaged'):
+        read_run("out")
 
 
 def test_resuming_a_finished_run_changes_nothing(job):
