@@ -22,14 +22,14 @@ from dpo_train import DPOSettings, dpo_loss, reply_log_probs
 from sft_train import SFTSettings, validate
 from support.cli import run_script
 from support.console import excerpt, heading, progress_bar, say, show_table, warn
-from support.engine import Engine
+from support.drawing.experiments import plot_curves
 from support.errors import UserError
-from support.experiment_plots import plot_curves
-from support.models import Model, load_model
-from support.preparing import Data, prepare_data
-from support.reading import SHIPPED_DATA, SHIPPED_PAIRS
-from support.records import DEMO_PROMPTS, IGNORE, ask
+from support.lm.models import Model, load_model
+from support.rows.reading import SHIPPED_DATA, SHIPPED_PAIRS
+from support.rows.records import DEMO_PROMPTS, IGNORE, ask
 from support.settings import GPT2, MachineSettings
+from support.training.data import Data, load_data
+from support.training.engine import Engine
 from utils import Sampling, compute_token_log_probs, create_optimizer, generate_replies
 
 Mistake = Literal[
@@ -158,7 +158,7 @@ def held_out_log_probs(model: Model, data: Data[Any], rows: int, engine: Engine)
 def main(settings: BreakSettings) -> None:
     mistakes, rows = settings.mistakes or get_args(Mistake), settings.max_rows
     sft = SFTSettings(data=SHIPPED_DATA, max_steps=settings.max_steps, warmup_steps=3)
-    data = prepare_data(replace(sft, seed=settings.seed), settings.model)
+    data = load_data(replace(sft, seed=settings.seed), settings.model)
     engine = Engine(replace(sft, device=settings.device, precision=settings.precision))
     held_out = build_examples(data.held_out, data.template, data.max_length)
     curves: dict[str, dict[str, list[float]]] = {"SFT": {}}
@@ -177,7 +177,7 @@ def main(settings: BreakSettings) -> None:
         heading("DPO, from the right SFT run")
         dpo = DPOSettings(data=SHIPPED_PAIRS, max_steps=max(settings.max_steps // 2, 1))
         dpo = replace(dpo, seed=settings.seed, template=data.template.name)
-        pairs = prepare_data(dpo, settings.model, pairs=True)
+        pairs = load_data(dpo, settings.model, keep_template=True)
         if "dropout" in chosen and not any(getattr(layer, "p", 0) for layer in model.modules()):
             warn("this model has no dropout, so that run will equal the right one.")
         before = held_out_log_probs(model, pairs, rows, engine)  # [2, pairs]

@@ -15,7 +15,7 @@ import math
 import random
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -27,17 +27,17 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
-from support import data_report
 from support.cli import run_script
 from support.commands import command
 from support.console import count, heading, say
 from support.errors import UserError
-from support.preparing import MAX_LENGTH, prepare_data
-from support.reading import read_data_file
-from support.records import IGNORE, Record
-from support.settings import GPT2, DataSettings, FileSettings, TemplateName, TrainSettings
-from support.templates import Template, default_template
-from support.tokenizer import Tokenizer, as_tokenizer
+from support.lm.templates import Template, default_template
+from support.lm.tokenizer import Tokenizer, as_tokenizer
+from support.rows.reading import read_data_file
+from support.rows.records import IGNORE, Record
+from support.settings import GPT2, DataSettings, TemplateName, TrainSettings
+from support.training import data_report
+from support.training.data import MAX_LENGTH, load_data
 
 Batch = dict[str, Tensor]
 Item = TypeVar("Item")
@@ -147,6 +147,11 @@ def plan_steps(
     return [in_groups(step, settings.batch_size) for step in steps[:total]]
 
 
+def numbered(steps: Sequence[Item], first_step: int = 1) -> Iterator[tuple[int, Item]]:
+    """enumerate(steps, start=1), from `first_step` on."""
+    return ((number, steps[number - 1]) for number in range(first_step, len(steps) + 1))
+
+
 class JSONLDataset(Dataset[tuple[Tensor, Tensor]]):
     """Every row of a data file as shifted (input_ids, labels), for use in your own code."""
 
@@ -158,7 +163,7 @@ class JSONLDataset(Dataset[tuple[Tensor, Tensor]]):
         *,
         template: TemplateName | None = None,
     ) -> None:
-        settings = FileSettings(max_length=max_length, template=template)
+        settings = DataSettings(max_length=max_length, template=template)
         records, tokenizer = read_data_file(jsonl_path, settings).records, as_tokenizer(tokenizer)
         name = template or default_template(tokenizer)
         self.examples = build_examples(records, Template(name, tokenizer), max_length)
@@ -193,7 +198,7 @@ class LoaderSettings(DataSettings):
 
 
 def main(settings: LoaderSettings) -> None:
-    data = prepare_data(settings, settings.model)
+    data = load_data(settings, settings.model)
     records, tokenizer = data.file.records, data.template.tokenizer
     if settings.row > len(records):
         raise UserError(f"--row is {settings.row}, but there are {len(records)}. Lower it.")

@@ -15,15 +15,16 @@ from tiktoken import Encoding
 from data_loader import Example, make_example, prompt_overflow
 from support.console import count, say, warn
 from support.errors import UserError
-from support.figures import wins
-from support.jobs import Job
-from support.models import Model
-from support.pair_files import write_pairs
-from support.records import IGNORE, Prompt, Record, prompt_text
+from support.evaluation.metrics import wins
+from support.evaluation.text_metrics import repetition, words
+from support.lm.models import Model
+from support.lm.templates import Template
+from support.lm.tokenizer import Tokenizer, as_tokenizer
+from support.rows.pair_files import write_pairs
+from support.rows.records import IGNORE, Prompt, Record, prompt_text
 from support.settings import TrainSettings
-from support.templates import Template
-from support.text_metrics import repetition, words
-from support.tokenizer import Tokenizer, as_tokenizer
+from support.training.data import Data
+from support.training.job import Job
 from utils import Sampling, generate_replies
 
 PairSource = Literal["temperature", "data", "best-of-n"]
@@ -65,7 +66,7 @@ class Pair:
     reference_logps: list[float] | None = None  # of the chosen and the rejected reply
 
 
-def collect_pairs(model: Model, job: Job) -> tuple[list[Pair], list[Pair]]:
+def collect_pairs(model: Model, job: Job[Data[PairSettings]]) -> tuple[list[Pair], list[Pair]]:
     """The training and the held-out pairs, which are also saved in the run's folder to look at."""
     data, folder = job.data, job.folder
     train, held_out = data.train, data.held_out
@@ -87,10 +88,9 @@ def collect_pairs(model: Model, job: Job) -> tuple[list[Pair], list[Pair]]:
     return pairs, held_out_pairs
 
 
-def make_own_pairs(model: Model, job: Job) -> tuple[list[Record], list[Record]]:
+def make_own_pairs(model: Model, job: Job[Data[PairSettings]]) -> tuple[list[Record], list[Record]]:
     """Sampled pairs for some of the training prompts, and for some of the held-out ones."""
-    data, engine = job.data, job.engine
-    settings: PairSettings = data.settings
+    data, engine, settings = job.data, job.engine, job.settings
     source, wanted = settings.pairs_from or "temperature", settings.num_pairs
     if settings.max_steps:  # no more than the run will reach
         per_step = settings.batch_size * settings.grad_accum * engine.processes

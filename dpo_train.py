@@ -12,31 +12,42 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from data_loader import in_groups, make_batch, plan_steps
+from data_loader import in_groups, make_batch, numbered, plan_steps
 from dpo_pairs import Pair, PairSettings, collect_pairs, each_once
 from dpo_pairs import create_preference_pairs as create_preference_pairs
 from dpo_variants import LossSettings, variant_loss
 from support.cli import run_script
 from support.commands import command
 from support.console import say
-from support.engine import Engine
-from support.jobs import Job, finish, open_job
-from support.models import Model
-from support.preparing import prepare_data
-from support.records import IGNORE
-from support.settings import DPO_DIR, SFT_DIR
-from support.trainable import load_trainable
+from support.lm.models import Model
+from support.rows.pair_files import check_pairs
+from support.rows.records import IGNORE
+from support.settings import DPO_DIR, SFT_DIR, DataSettings, MachineSettings, TrainSettings
+from support.training.data import Data, load_data
+from support.training.engine import Engine
+from support.training.job import Job, Method, finish, start_job
+from support.training.trainable import load_trainable
 from utils import compute_token_log_probs, create_optimizer
+
+_DPO = Method(
+    "dpo",
+    plot="reward_margin.png",
+    shown=("loss", "margin", "accuracy"),
+    files=("pairs.jsonl", "held_out_pairs.jsonl"),
+    has_reference=True,
+)
 
 
 @dataclass(kw_only=True)
-class DPOSettings(LossSettings, PairSettings):
+class DPOSettings(LossSettings, PairSettings, TrainSettings, DataSettings, MachineSettings):
+    default_rate = 1e-5  # the peak learning rate, unless you pass --learning-rate
+
     model: str = str(SFT_DIR)
     """The model to start from, which is also the reference."""
     output_dir: Path = DPO_DIR
@@ -47,10 +58,6 @@ class DPOSettings(LossSettings, PairSettings):
     """Steps over which the learning rate climbs to its peak."""
     log_every: int = 5
     """Steps between lines of metrics."""
-
-    @property
-    def peak_rate(self) -> float:
-        return self.learning_rate or (1e-4 if self.lora_rank else 1e-5)
 
 
 def dpo_loss(
@@ -71,7 +78,9 @@ def dpo_loss(
     return loss, chosen_rewards.detach(), rejected_rewards.detach()
 
 
-def training_loop(policy: Model, pairs: list[Pair], held_out: list[Pair], job: Job) -> None:
+def training_loop(
+    policy: Model, pairs: list[Pair], held_out: list[Pair], job: Job[Data[DPOSettings]]
+) -> None:
     settings, engine, log = job.settings, job.engine, job.log
     steps = plan_steps(pairs, settings, engine.processes)
     optimizer, scheduler = create_optimizer(policy, len(steps), settings)
@@ -80,14 +89,22 @@ def training_loop(policy: Model, pairs: list[Pair], held_out: list[Pair], job: J
     if job.starts_afresh:
         log.before_training(validate(policy, held_out, engine))
 
-    for step, batches in job.steps(steps, scheduler):
+    first_step = job.start_or_resume(len(steps), scheduler)  # 1, unless --resume
+    for step, batches in numbered(steps, first_step):
         # Every pair of the step counts the same, however the batches are divided.
         step_pairs = list(chain(*batches))
         metrics: dict[str, float] = {}
-        for batch in engine.my_batches(batches):
-            loss, figures = batch_loss(policy, batch, step_pairs, engine)
-            engine.backward(loss * len(batch) / len(step_pairs))
-            engine.add(metrics, figures, len(batch) / len(step_pairs))
+        for batch in engine.my_batches(batches):  # on a laptop: all of them
+            policy_chosen, policy_rejected = reply_log_probs(policy, batch, engine)  # each [pairs]
+            reference_chosen, reference_rejected = _recorded_log_probs(batch, policy_chosen.device)
+            logps = policy_chosen, policy_rejected, reference_chosen, reference_rejected
+            loss, chosen_rewards, rejected_rewards = dpo_loss(*logps, settings.beta)
+            if settings.is_variant:  # only with flags such as --loss ipo
+                now, before = torch.stack(logps).split(2)
+                loss = variant_loss(now, before, batch, step_pairs, settings)
+            share = len(batch) / len(step_pairs)
+            engine.backward(loss * share)  # on a laptop: loss.backward()
+            engine.add(metrics, _metrics(loss, chosen_rewards, rejected_rewards, logps), share)
 
         metrics["grad_norm"] = engine.clip_grad_norm_(settings.grad_clip)
         learning_rate = optimizer.param_groups[0]["lr"]
@@ -98,6 +115,8 @@ def training_loop(policy: Model, pairs: list[Pair], held_out: list[Pair], job: J
         evaluate = log.is_time_to_evaluate(step)
         checked = validate(policy, held_out, engine) if evaluate else {}
         log.write(step, metrics, learning_rate, checked)
+        log.warn_if_sunk("chosen_logp")  # the loss and the accuracy would not show it
+        job.save_if_due(step)
 
 
 def reply_log_probs(model: Model, pairs: Sequence[Pair], engine: Engine) -> Tensor:
@@ -108,31 +127,8 @@ def reply_log_probs(model: Model, pairs: Sequence[Pair], engine: Engine) -> Tens
     return log_probs.sum(dim=1).view(2, -1)
 
 
-def batch_loss(
-    policy: Model, pairs: list[Pair], step_pairs: list[Pair], engine: Engine
-) -> tuple[Tensor, dict[str, float]]:
-    """The loss of some pairs, and the figures to log."""
-    settings: DPOSettings = engine.settings
-    logps = reply_log_probs(policy, pairs, engine)  # [2, pairs]
-    reference = logps.new_tensor([pair.reference_logps for pair in pairs]).T
-    loss, chosen, rejected = dpo_loss(logps[0], logps[1], reference[0], reference[1], settings.beta)
-    if settings.is_variant:
-        loss = variant_loss(logps, reference, pairs, step_pairs, settings)
-    margins = chosen - rejected
-    figures = {
-        "loss": loss,
-        "chosen_reward": chosen,
-        "rejected_reward": rejected,
-        "margin": margins,
-        "accuracy": (margins.sign() + 1) / 2,  # a tie counts half
-        "chosen_logp": logps[0],
-        "rejected_logp": logps[1],
-    }
-    return loss, {name: values.mean().item() for name, values in figures.items()}
-
-
 @torch.no_grad()
-def record_reference(model: Model, batches: list[list[Pair]], job: Job) -> None:
+def record_reference(model: Model, batches: list[list[Pair]], job: Job[Data[DPOSettings]]) -> None:
     """Before its first step the policy is the reference. So score each pair now, once, and no
     second model is needed."""
     engine, batches = job.engine, each_once(batches)
@@ -146,6 +142,40 @@ def record_reference(model: Model, batches: list[list[Pair]], job: Job) -> None:
         pair.reference_logps = logps
 
 
+def _recorded_log_probs(pairs: Sequence[Pair], device: torch.device) -> Tensor:
+    """The reference's reply_log_probs, as record_reference stored them: [2, pairs]."""
+    return torch.tensor([pair.reference_logps for pair in pairs], device=device).T
+
+
+def _metrics(
+    loss: Tensor, chosen_rewards: Tensor, rejected_rewards: Tensor, logps: Sequence[Tensor]
+) -> dict[str, float]:
+    margins = chosen_rewards - rejected_rewards
+    metrics = {
+        "loss": loss,
+        "margin": margins,
+        "accuracy": (margins.sign() + 1) / 2,  # a tie counts half
+        "chosen_reward": chosen_rewards,
+        "rejected_reward": rejected_rewards,
+        "chosen_logp": logps[0],
+        "rejected_logp": logps[1],
+    }
+    return {name: values.mean().item() for name, values in metrics.items()}
+
+
+def batch_loss(
+    policy: Model, pairs: list[Pair], step_pairs: list[Pair], engine: Engine
+) -> tuple[Tensor, dict[str, float]]:
+    """The loop's loss and metrics, for held-out pairs."""
+    settings = cast(DPOSettings, engine.settings)
+    now = reply_log_probs(policy, pairs, engine)
+    before = _recorded_log_probs(pairs, now.device)
+    loss, chosen, rejected = dpo_loss(now[0], now[1], before[0], before[1], settings.beta)
+    if settings.is_variant:
+        loss = variant_loss(now, before, pairs, step_pairs, settings)
+    return loss, _metrics(loss, chosen, rejected, now.unbind())
+
+
 @torch.no_grad()
 def validate(policy: Model, held_out: list[Pair], engine: Engine) -> dict[str, float]:
     """The same figures on pairs whose prompts the model never trains on."""
@@ -157,8 +187,10 @@ def validate(policy: Model, held_out: list[Pair], engine: Engine) -> dict[str, f
 
 
 def train(settings: DPOSettings) -> Model:
-    data = prepare_data(settings, settings.model, pairs=True)
-    with open_job("dpo", data) as job:
+    data = load_data(settings, settings.model, keep_template=True)
+    rows, val_data = data.train + data.held_out, data.settings.val_data
+    check_pairs(rows, data.file.path, val_data, may_mix=bool(settings.pairs_from))
+    with start_job(_DPO, data) as job:
         if job.is_finished:
             return job.finished_model()
         # Dropout stays off: with it, the policy would differ from the reference by mere chance.

@@ -12,25 +12,25 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from data_loader import Batch, Example, fit, make_batch, make_example, tokenize
+from data_loader import Batch, Example, fit, in_groups, make_batch, make_example, tokenize
 from dpo_pairs import build_pairs
 from support.cli import run_script
-from support.comparison import Measured, RankedPair, compare
-from support.data_report import report_cuts
-from support.decoding import context_length, evaluating
-from support.devices import choose_machine
-from support.figures import Tally, mean_of, wins
-from support.lineup import Entrant, EvaluateSettings, Lineup, choose_lineup
-from support.models import Model, load_model
-from support.records import IGNORE, Record
-from support.report import publish
-from support.text_metrics import repetition, rouge_l
+from support.evaluation.comparison import Measured, RankedPair, compare
+from support.evaluation.lineup import Entrant, EvaluateSettings, Lineup, choose_lineup
+from support.evaluation.metrics import Tally, by_prompt, mean_of, wins
+from support.evaluation.report import publish
+from support.evaluation.text_metrics import repetition, rouge_l
+from support.lm.decoding import context_length, evaluating
+from support.lm.devices import set_up_machine
+from support.lm.models import Model, load_model
+from support.rows.records import IGNORE, Record
+from support.training.data_report import report_cuts
 from utils import Sampling, compute_token_log_probs, generate_replies
 
 TOKENS_PER_BATCH = 1024
@@ -38,27 +38,38 @@ TOKENS_PER_BATCH = 1024
 
 @torch.no_grad()
 def compute_perplexity(
-    model: Model, dataloader: Iterable[Batch], max_batches: int | None = 10
+    model: Model,
+    dataloader: Iterable[Batch],
+    max_batches: int | None = 10,
+    *,
+    rows: Tally | None = None,
 ) -> float:
-    """exp(mean loss per learned token): the model is as unsure as if it chose among this many."""
-    loss, tokens = 0.0, 0
+    """exp(mean loss per learned token): the model is as unsure as if it chose among this many.
+
+    `rows` receives each row's loss and number of tokens, from which the report makes an interval.
+    """
+    rows = [] if rows is None else rows
     with evaluating(model):
         for batch in islice(dataloader, max_batches):
-            loss -= compute_token_log_probs(model, **batch).sum().item()
-            tokens += int((batch["labels"] != IGNORE).sum())
-    if not tokens:
+            losses = -compute_token_log_probs(model, **batch).sum(dim=1)  # [batch]
+            tokens = (batch["labels"] != IGNORE).sum(dim=1)  # [batch]
+            rows += zip(losses.tolist(), tokens.tolist(), strict=True)
+    if not any(tokens for _, tokens in rows):
         raise ValueError("There is no labelled token to score. Pass at least one batch.")
-    return math.exp(loss / tokens)
+    mean_loss = sum(loss for loss, _ in rows) / sum(tokens for _, tokens in rows)
+    return math.exp(min(mean_loss, 700))  # a collapsed model's would overflow
+
+
+def _batches(examples: Sequence[Example]) -> Iterable[Batch]:
+    longest = max((len(example.input_ids) for example in examples), default=1)
+    return map(make_batch, in_groups(examples, max(TOKENS_PER_BATCH // longest, 1)))
 
 
 @torch.no_grad()
 def score(model: Model, examples: Sequence[Example]) -> list[list[float]]:
     """The log-probability of each learned token of each example."""
-    longest = max((len(example.input_ids) for example in examples), default=1)
-    size = max(TOKENS_PER_BATCH // longest, 1)
     scores = []
-    for start in range(0, len(examples), size):
-        batch = make_batch(examples[start : start + size])
+    for batch in _batches(examples):
         rows = zip(compute_token_log_probs(model, **batch).cpu(), batch["labels"], strict=True)
         scores += [log_probs[labels != IGNORE].tolist() for log_probs, labels in rows]
     return scores
@@ -67,12 +78,13 @@ def score(model: Model, examples: Sequence[Example]) -> list[list[float]]:
 def loss_per_token(model: Model, entrant: Entrant, records: Sequence[Record]) -> Tally:
     """Each record's summed loss and its number of learned tokens."""
     cuts: Counter[str] = Counter()
-    rows = [fit(r, *tokenize(r, entrant.template), entrant.max_length, cuts) for r in records]
+    windows = [fit(r, *tokenize(r, entrant.template), entrant.max_length, cuts) for r in records]
     del cuts["windows"]  # they lose nothing
     report_cuts(cuts, entrant.max_length)
-    scores = iter(score(model, [example for row in rows for example in row]))
-    log_probs = [[each for _ in row for each in next(scores)] for row in rows]
-    return [(-sum(row), len(row)) for row in log_probs]
+    rows: Tally = []
+    if records:
+        compute_perplexity(model, _batches(list(chain(*windows))), None, rows=rows)
+    return by_prompt(rows, [str(number) for number, own in enumerate(windows) for _ in own])
 
 
 def measure(model: Model, entrant: Entrant, lineup: Lineup, settings: EvaluateSettings) -> Measured:
@@ -135,7 +147,7 @@ def relate(result: Measured, reference_log_probs: list[list[float]], lineup: Lin
 
 
 def main(settings: EvaluateSettings) -> dict[str, Any]:
-    machine, lineup = choose_machine(settings), choose_lineup(settings)
+    machine, lineup = set_up_machine(settings), choose_lineup(settings)
     settings.output_dir.mkdir(parents=True, exist_ok=True)
 
     results = []

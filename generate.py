@@ -9,15 +9,15 @@ from dataclasses import dataclass, replace
 
 from support.cli import run_script
 from support.console import say, warn
-from support.decoding import context_length
-from support.devices import Machine, choose_machine
 from support.errors import UserError
-from support.fields import as_text
-from support.models import Model, load_model
-from support.records import Prompt, Turn, ask
-from support.runs import latest_checkpoint, read_run
+from support.history.run_file import latest_checkpoint, read_run
+from support.lm.decoding import context_length
+from support.lm.devices import Machine, set_up_machine
+from support.lm.models import Model, load_model
+from support.lm.templates import Template, default_template
+from support.rows.fields import as_text
+from support.rows.records import Prompt, Turn, ask
 from support.settings import MachineSettings, TemplateName
-from support.templates import Template, default_template
 from utils import Sampling, load_tokenizer, stream_tokens
 
 
@@ -74,7 +74,7 @@ def main(settings: GenerateSettings) -> None:
         if text is not None and not text.strip():
             raise UserError(f"{flag} is empty. Give it some text, or leave the flag out.")
     name = settings.model or latest_checkpoint()
-    machine, run, tokenizer = choose_machine(settings), read_run(name), load_tokenizer(name)
+    machine, run, tokenizer = set_up_machine(settings), read_run(name), load_tokenizer(name)
     trained_with = run.template if run else default_template(tokenizer)
     template = Template(settings.template or trained_with, tokenizer)
     model = load_model(name, template, machine, quiet=settings.prompt is not None)

@@ -17,12 +17,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from support import gpt_files
 from support.cli import run_script
 from support.console import say, show_table
-from support.fields import as_text
+from support.lm.tokenizer import Tokenizer
+from support.pretraining import gpt_files
+from support.rows.fields import as_text
 from support.settings import GPT2
-from support.tokenizer import Tokenizer
 from utils import load_tokenizer
 
 

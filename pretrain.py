@@ -8,33 +8,35 @@ the token that comes next.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from data_loader import numbered
 from gpt import GPT, GPTConfig
 from support.cli import run_script
 from support.commands import command
 from support.console import say
-from support.corpus import Corpus, prepare_text, show_batch
-from support.engine import Engine
-from support.jobs import Job, finish, open_job
-from support.models import Model
-from support.text_settings import TextSettings
-from support.windows import Windows, plan_windows
+from support.lm.models import Model
+from support.pretraining.corpus import Corpus, prepare_text, show_batch
+from support.pretraining.settings import TextSettings
+from support.pretraining.windows import Windows, plan_windows
+from support.settings import DataSettings, MachineSettings, TrainSettings
+from support.training.engine import Engine
+from support.training.job import Job, Method, finish, start_job
 from utils import create_optimizer
 
 
 @dataclass(kw_only=True)
-class PretrainSettings(TextSettings):
+class PretrainSettings(TextSettings, TrainSettings, DataSettings, MachineSettings):
     learning_rate: float | None = None
     """The peak learning rate. By default 5e-3, less past a width of 128, and 1e-4 with --model."""
     momentum: float = 0.7
     """AdamW's beta1. On batches this small, 0.7 learns faster than the usual 0.9."""
-    attention: Literal["fused", "plain"] = "fused"
-    """Which of gpt.py's two attention functions runs. They give the same numbers."""
+    attention: Literal["fused", "plain"] = "plain"
+    """Which of gpt.py's two attention functions runs. fused is faster on long windows."""
 
     @property
     def peak_rate(self) -> float:
@@ -43,7 +45,9 @@ class PretrainSettings(TextSettings):
         return self.learning_rate or (1e-4 if self.model else from_scratch)
 
 
-def training_loop(model: Model, text: Corpus, job: Job) -> None:
+def training_loop(
+    model: Model, text: Corpus[PretrainSettings], job: Job[Corpus[PretrainSettings]]
+) -> None:
     settings, engine, log = job.settings, job.engine, job.log
     steps = plan_windows(text.train, settings, engine.processes)
     optimizer, scheduler = create_optimizer(model, len(steps), settings, (settings.momentum, 0.99))
@@ -51,10 +55,15 @@ def training_loop(model: Model, text: Corpus, job: Job) -> None:
     if job.starts_afresh:
         log.before_training(validate(model, text.held_out, engine))
 
-    for step, batches in job.steps(steps, scheduler):
+    first_step = job.start_or_resume(len(steps), scheduler)  # 1, unless --resume
+    for step, batches in numbered(steps, first_step):
         metrics: dict[str, float] = {}
         for batch in engine.my_batches(batches):
-            loss = next_token_loss(model, text.train.read(batch), engine) / len(batches)
+            tokens = text.train.read(batch).to(engine.machine.device)  # [batch, time + 1]
+            inputs, targets = tokens[:, :-1], tokens[:, 1:]  # the same text, one token apart
+            with engine.autocast():
+                logits = model(input_ids=inputs)  # [batch, time, vocab]
+            loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten()) / len(batches)
             engine.backward(loss)
             engine.add(metrics, {"loss": loss.item()})
 
@@ -69,21 +78,22 @@ def training_loop(model: Model, text: Corpus, job: Job) -> None:
         log.write(step, metrics, learning_rate, checked)
         if evaluate:
             show_sample(text, engine)
+        job.save_if_due(step)
 
 
 def next_token_loss(model: Model, tokens: Tensor, engine: Engine) -> Tensor:
-    """The mean of -log p(next token) over a batch of tokens [batch, time + 1]."""
+    """The loop's loss, for held-out tokens [batch, time + 1]."""
     tokens = tokens.to(engine.machine.device)
-    inputs, targets = tokens[:, :-1], tokens[:, 1:]  # the same run of text, one token apart
     with engine.autocast():
-        logits = model(input_ids=inputs)  # [batch, time, vocab]
-    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+        logits = model(input_ids=tokens[:, :-1])
+    return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
 
 @torch.no_grad()
 def validate(model: Model, held_out: Windows, engine: Engine) -> dict[str, float]:
     """The same loss on text that the model never trains on, and on the same windows each time."""
-    batches = held_out.spread(engine.settings.eval_windows, engine.settings.batch_size)
+    settings = cast(PretrainSettings, engine.settings)
+    batches = held_out.spread(settings.eval_windows or len(held_out), settings.batch_size)
     windows = sum(map(len, batches))
     metrics: dict[str, float] = {}
     for batch in engine.my_batches(batches):
@@ -92,7 +102,7 @@ def validate(model: Model, held_out: Windows, engine: Engine) -> dict[str, float
     return metrics
 
 
-def show_sample(text: Corpus, engine: Engine) -> None:
+def show_sample(text: Corpus[PretrainSettings], engine: Engine) -> None:
     """What the model writes after the text's first few tokens."""
     tokenizer = text.template.tokenizer
     with engine.autocast():
@@ -111,7 +121,7 @@ def create_model(text: Corpus) -> GPT:
 
 def train(settings: PretrainSettings) -> GPT:
     text = prepare_text(settings)
-    with open_job("pretrain", text) as job:
+    with start_job(Method("pretrain", makes_base_model=True), text) as job:
         if job.is_finished:
             return GPT.from_pretrained(settings.output_dir)
         model = create_model(text)

@@ -12,19 +12,19 @@ import math
 from dataclasses import asdict, dataclass, field, fields, replace
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from pretrain import PretrainSettings, train
 from support.cli import run_script
 from support.console import say, show_table, silenced, warn
-from support.corpus import prepare_text
+from support.drawing.experiments import plot_scaling
 from support.errors import UserError
-from support.experiment_plots import plot_scaling
-from support.recipes import fingerprint
-from support.run_summary import read_summary
-from support.settings import MachineSettings, SplitSettings
+from support.history.recipe import fingerprint
+from support.history.summary import read_summary
+from support.pretraining.corpus import prepare_text
+from support.settings import DataSettings, MachineSettings
 
 FORMAT_VERSION = 1
 HEAD_WIDTH = 16
@@ -32,7 +32,10 @@ EXPONENTS = 0.02, 2.0  # the range that the fit searches
 
 
 @dataclass(kw_only=True)
-class ScalingSettings(SplitSettings, MachineSettings):
+class ScalingSettings(DataSettings, MachineSettings):
+    max_length: ClassVar[None] = None  # type: ignore[misc]
+    template: ClassVar[None] = None  # type: ignore[misc]
+
     data: Path | None = None
     """The text, as for pretrain.py. It should be about as long as the largest budget."""
     widths: list[int] = field(default_factory=lambda: [16, 32, 48, 64])
@@ -118,7 +121,8 @@ def shared_settings(settings: ScalingSettings) -> PretrainSettings:
     """What all the runs have in common. Another text or setting gets another folder of runs."""
     names = ("n_layer", "block_size", "batch_size", "learning_rate", "precision", "seed")
     shared = {name: getattr(settings, name) for name in names}
-    reading = {each.name: getattr(settings, each.name) for each in fields(SplitSettings)}
+    of_data = {each.name for each in fields(DataSettings)}
+    reading = {name: value for name, value in vars(settings).items() if name in of_data}
     run = PretrainSettings(device=settings.device, **reading, **shared)
     run.tokens_dir = run.output_dir = settings.output_dir
     text = prepare_text(run)

@@ -19,19 +19,19 @@ from dpo_train import train_dpo
 from evaluate import score
 from support.cli import run_script
 from support.console import heading, say, show_table
-from support.devices import Machine, choose_machine
+from support.drawing.experiments import plot_frontier
 from support.errors import UserError
-from support.experiment_plots import plot_frontier
-from support.figures import by_prompt, estimate, mean_of
-from support.files import read_text
-from support.models import Model, load_model
-from support.pair_files import write_pairs
-from support.preparing import is_held_out
-from support.reading import PROJECT
-from support.records import IGNORE, Record
-from support.sentiment import SentimentJudge
+from support.evaluation.metrics import by_prompt, estimate, mean_of
+from support.evaluation.sentiment import SentimentJudge
+from support.lm.devices import Machine, set_up_machine
+from support.lm.models import Model, load_model
+from support.lm.templates import Template
+from support.rows.files import read_text
+from support.rows.pair_files import write_pairs
+from support.rows.reading import PROJECT
+from support.rows.records import IGNORE, Record
 from support.settings import GPT2, MachineSettings
-from support.templates import Template
+from support.training.data import is_held_out
 from utils import Sampling, generate_replies, load_tokenizer
 
 # Near-ties are the classifier's noise more than a preference.
@@ -110,7 +110,7 @@ class Experiment:
 def main(settings: SentimentSettings) -> None:
     if not all(0 < beta < float("inf") for beta in settings.betas):
         raise UserError(f"--betas is {settings.betas}. Make each above 0.")
-    machine, folder = choose_machine(settings), settings.output_dir
+    machine, folder = set_up_machine(settings), settings.output_dir
     train: list[str] = []
     held_out: list[str] = []
     for opening in filter(None, map(str.strip, read_text(settings.data).split("\n"))):

@@ -13,27 +13,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from data_loader import Example, build_examples, in_groups, make_batch, plan_steps
+from data_loader import Example, build_examples, in_groups, make_batch, numbered, plan_steps
 from support.cli import run_script
 from support.commands import command
 from support.console import excerpt, say, warn
-from support.engine import Engine
-from support.jobs import Job, finish, open_job
-from support.models import Model
-from support.preparing import Data, prepare_data, sample_prompt
-from support.records import prompt_text
-from support.settings import GPT2, SFT_DIR, TrainSettings
-from support.trainable import load_trainable
+from support.lm.models import Model
+from support.rows.records import prompt_text
+from support.settings import GPT2, SFT_DIR, DataSettings, MachineSettings, TrainSettings
+from support.training.data import Data, load_data, sample_prompt
+from support.training.engine import Engine
+from support.training.job import Job, Method, finish, start_job
+from support.training.trainable import load_trainable
 from utils import Sampling, compute_token_log_probs, create_optimizer, generate_replies
 
 
 @dataclass(kw_only=True)
-class SFTSettings(TrainSettings):
+class SFTSettings(TrainSettings, DataSettings, MachineSettings):
+    default_rate = 1e-4  # the peak learning rate, unless you pass --learning-rate
+
     model: str = GPT2
     """The model to start from: a Hugging Face name or a folder."""
 
 
-def training_loop(model: Model, examples: list[Example], held_out: list[Example], job: Job) -> None:
+def training_loop(
+    model: Model, examples: list[Example], held_out: list[Example], job: Job[Data[SFTSettings]]
+) -> None:
     settings, engine, log = job.settings, job.engine, job.log
     steps = plan_steps(examples, settings, engine.processes)
     optimizer, scheduler = create_optimizer(model, len(steps), settings)
@@ -42,12 +46,15 @@ def training_loop(model: Model, examples: list[Example], held_out: list[Example]
         show_sample(job.data, engine)
         log.before_training(validate(model, held_out, engine))
 
-    for step, batches in job.steps(steps, scheduler):
+    first_step = job.start_or_resume(len(steps), scheduler)  # 1, unless --resume
+    for step, batches in numbered(steps, first_step):
         # Every learned token of the step counts the same, however the batches are divided.
         learned_tokens = sum(example.learned_tokens for batch in batches for example in batch)
         metrics: dict[str, float] = {}
         for batch in engine.my_batches(batches):  # on a laptop: all of them
-            loss = summed_loss(model, batch, engine) / learned_tokens
+            with engine.autocast():  # bf16, where the machine has it
+                log_probs = compute_token_log_probs(model, **make_batch(batch))  # [batch, time]
+            loss = -log_probs.sum() / learned_tokens
             engine.backward(loss)  # on a laptop: loss.backward()
             engine.add(metrics, {"loss": loss.item()})
 
@@ -62,6 +69,7 @@ def training_loop(model: Model, examples: list[Example], held_out: list[Example]
         log.write(step, metrics, learning_rate, checked)
         if evaluate:
             show_sample(job.data, engine)
+        job.save_if_due(step)
 
 
 def summed_loss(model: Model, batch: list[Example], engine: Engine) -> Tensor:
@@ -95,12 +103,12 @@ def show_sample(data: Data[SFTSettings], engine: Engine) -> None:
 
 
 def train(settings: SFTSettings) -> Model:
-    data = prepare_data(settings, settings.model)
+    data = load_data(settings, settings.model)
     if any(record.rejected for record in data.train):
         warn("these rows are preference pairs. SFT trains on the chosen side.")
     examples = build_examples(data.train, data.template, data.max_length)
     held_out = build_examples(data.held_out, data.template, data.max_length, "held-out row")
-    with open_job("sft", data) as job:
+    with start_job(Method("sft"), data) as job:
         if job.is_finished:
             return job.finished_model()
         training_loop(load_trainable(data, job.engine), examples, held_out, job)

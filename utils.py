@@ -14,14 +14,14 @@ from tiktoken import Encoding
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
-from support.decoding import Decoder, batches_of_prompts, context_length, evaluating
-from support.head import packed_log_probs
-from support.models import Model
-from support.packing import can_pack
-from support.records import IGNORE, Prompt
-from support.settings import GPT2, Checked, LoopSettings, Schedule
-from support.templates import Template
-from support.tokenizer import Tokenizer, as_tokenizer, read_tokenizer
+from support.fast.output_layer import fits_in_memory, packed_log_probs, packed_logits
+from support.fast.packing import can_pack
+from support.lm.decoding import Decoder, batches_of_prompts, context_length, evaluating
+from support.lm.models import Model
+from support.lm.templates import Template
+from support.lm.tokenizer import Tokenizer, as_tokenizer, read_tokenizer
+from support.rows.records import IGNORE, Prompt
+from support.settings import GPT2, Checked, Schedule, TrainSettings
 
 
 def load_tokenizer(model: str | Path = GPT2) -> Tokenizer:
@@ -43,13 +43,17 @@ def compute_token_log_probs(
         t.to(model.device) for t in (input_ids, attention_mask, labels)
     )
     learned = labels != IGNORE
-    if can_pack(model, attention_mask, learned):  # the same numbers with less work: docs/speed.md
-        return packed_log_probs(model, input_ids, labels, learned)
+    if not can_pack(model, attention_mask, learned):
+        output = model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False)
+        logits = output.logits[learned]
+    elif fits_in_memory(model, learned):  # GPT-2 goes this way
+        logits = packed_logits(model, input_ids, learned)  # the same, with no work on padding
+    else:
+        return packed_log_probs(model, input_ids, labels, learned)  # what follows, in slices
 
-    logits = model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False).logits
-    log_probs = logits.float().log_softmax(dim=-1)  # [batch, time, vocab]
-    index = labels.masked_fill(~learned, 0)  # -100 is not a place in the vocabulary
-    return log_probs.gather(-1, index[..., None]).squeeze(-1).masked_fill(~learned, 0.0)
+    log_probs = logits.float().log_softmax(dim=-1)  # [learned positions, vocab]
+    picked = log_probs.gather(-1, labels[learned][:, None]).squeeze(-1)  # [learned positions]
+    return picked.new_zeros(labels.shape).masked_scatter(learned, picked)
 
 
 def compute_log_probs(
@@ -190,7 +194,7 @@ def learning_rate_factor(step: int, warmup: int, total: int, schedule: Schedule)
 def create_optimizer(
     model: Model,
     total_steps: int,
-    settings: LoopSettings,
+    settings: TrainSettings,
     betas: tuple[float, float] = (0.9, 0.999),
 ) -> tuple[torch.optim.AdamW, LambdaLR]:
     weights = [weight for weight in model.parameters() if weight.requires_grad]

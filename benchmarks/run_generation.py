@@ -9,9 +9,10 @@ import torch
 import tyro
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from support.devices import Machine, keep_freed_memory
-from support.models import load_model
-from support.templates import Template
+from support.fast.allocator import keep_freed_memory
+from support.lm.devices import Machine
+from support.lm.models import load_model
+from support.lm.templates import Template
 from utils import Sampling, generate_replies, load_tokenizer
 
 MAX_NEW_TOKENS = 80
@@ -36,7 +37,6 @@ def ours(folder: str, prompts: list[str], precision: Literal["fp32", "bf16"]) ->
 
 def theirs(folder: str, prompts: list[str], precision: Literal["fp32", "bf16"]) -> dict[str, float]:
     """model.generate with sorted prompts, weights stored in `precision`, at its best batch size."""
-    keep_freed_memory()  # both sides get our allocator settings
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
@@ -62,6 +62,7 @@ def theirs(folder: str, prompts: list[str], precision: Literal["fp32", "bf16"]) 
 def main(
     side: Literal["ours", "theirs"], model: str, data: Path, precision: Literal["fp32", "bf16"]
 ) -> None:
+    keep_freed_memory()  # both sides get our allocator settings
     prompts = [json.loads(line)["prompt"] for line in data.read_bytes().splitlines()]
     print(json.dumps((ours if side == "ours" else theirs)(model, prompts, precision)))
 

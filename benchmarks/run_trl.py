@@ -56,7 +56,7 @@ def load(settings: Settings) -> Any:
 
 def main(settings: Settings) -> None:
     if settings.allocator:
-        from support.devices import keep_freed_memory
+        from support.fast.allocator import keep_freed_memory
 
         keep_freed_memory()
     options: dict[str, Any] = {

@@ -17,14 +17,14 @@ import torch
 from benchmarks.processes import run, spread
 from support.cli import run_script
 from support.console import heading, say, show_table
-from support.devices import choose_machine
 from support.errors import UserError
-from support.hub import full_name
-from support.reading import SHIPPED_DATA, SHIPPED_PAIRS, read_data_file
-from support.records import Record
-from support.runs import read_metrics
+from support.history.run_file import read_metrics
+from support.lm.devices import choose_machine
+from support.lm.hub import full_name
+from support.lm.templates import Template
+from support.rows.reading import SHIPPED_DATA, SHIPPED_PAIRS, read_data_file
+from support.rows.records import Record
 from support.settings import GPT2, Checked, MachineSettings, Precision
-from support.templates import Template
 from utils import load_tokenizer
 
 Part = Literal["sft", "dpo", "long", "generation", "start-up"]

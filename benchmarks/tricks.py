@@ -20,13 +20,14 @@ from data_loader import Batch, in_groups, make_batch
 from dpo_pairs import build_pairs
 from support.cli import run_script
 from support.console import show_table
-from support.devices import choose_machine
-from support.matmul import onednn_is_faster
-from support.models import Model, load_model
-from support.packing import Packing, pack
-from support.reading import SHIPPED_PAIRS, read_data_file
+from support.fast.matmul import onednn_is_faster
+from support.fast.packing import Packing, pack
+from support.lm.devices import set_up_machine
+from support.lm.models import Model, load_model
+from support.lm.templates import Template
+from support.retired import embed as plain_lookup  # noqa: F401 (a released name)
+from support.rows.reading import SHIPPED_PAIRS, read_data_file
 from support.settings import GPT2, MachineSettings, Precision
-from support.templates import Template
 from utils import compute_token_log_probs, load_tokenizer
 
 STEPS = 7
@@ -47,10 +48,6 @@ def pack_apart(input_ids: Tensor, learned: Tensor) -> Packing:
     return packing._replace(tokens=packing.tokens % 10**6)
 
 
-def plain_lookup(model: Model, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    return model.get_input_embeddings()(tokens), model.get_output_embeddings().weight
-
-
 @contextmanager
 def python_gelu(model: Model) -> Iterator[None]:
     from transformers.activations import NewGELUActivation
@@ -62,7 +59,7 @@ def python_gelu(model: Model) -> Iterator[None]:
 
 
 def main(settings: Settings) -> None:
-    machine = choose_machine(MachineSettings(device="cpu", precision=settings.precision))
+    machine = set_up_machine(MachineSettings(device="cpu", precision=settings.precision))
     template = Template("instruction", load_tokenizer())
     model = load_model(GPT2, template, machine)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
@@ -87,16 +84,16 @@ def main(settings: Settings) -> None:
 
     without: dict[str, Callable[[], AbstractContextManager[Any]]] = {
         "nothing": nullcontext,  # first, so that its untimed steps warm the normal step up
-        "shared beginnings": lambda: patch("support.head.pack", pack_apart),
+        "shared beginnings": lambda: patch("support.fast.output_layer.pack", pack_apart),
         EVERY_POSITION: nullcontext,
-        "one gradient for the tied matrix": lambda: patch("support.head.embed", plain_lookup),
-        "written-out attention": lambda: patch("support.packing.SHORT_ROW", 0),
         "the fused GELU": lambda: python_gelu(model),
         "fused AdamW": lambda: patch.dict(optimizer.param_groups[0], fused=False),
         "the whole packed path": lambda: patch("utils.can_pack", return_value=False),
     }
     if onednn_is_faster() and not machine.bf16:
-        without["oneDNN on AMD"] = lambda: patch("support.matmul.onednn_is_faster", lambda: False)
+        without["oneDNN on AMD"] = lambda: patch(
+            "support.fast.matmul.onednn_is_faster", lambda: False
+        )
 
     def measure(name: str, batch: Batch) -> float:
         with without[name]():

@@ -8,9 +8,9 @@ import torch
 from data_loader import collate_fn, make_example, tokenize
 from dpo_train import dpo_loss
 from gpt import GPT
-from support.plots import BLUE, GREEN, GREY, ORANGE, new_figure
-from support.records import IGNORE, Record, ask
-from support.templates import Template
+from support.drawing.curves import BLUE, GREEN, GREY, ORANGE, new_figure
+from support.lm.templates import Template
+from support.rows.records import IGNORE, Record, ask
 from utils import load_tokenizer
 
 IMAGES = Path(__file__).parent / "images"

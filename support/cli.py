@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,7 +16,7 @@ from support.commands import command, script
 from support.config_files import read_config
 from support.console import say, visible
 from support.errors import Stopped, UserError, is_out_of_memory
-from support.settings import flag
+from support.settings import MachineSettings, flag
 
 Settings = TypeVar("Settings")
 
@@ -37,7 +37,12 @@ def run_script(
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # not every console can show every character
     try:
-        main(_parse(settings, description))
+        parsed = _parse(settings, description)
+        if isinstance(parsed, MachineSettings):  # scripts of release 239a786 count on this
+            import torch
+
+            torch.manual_seed(parsed.seed)
+        main(parsed)
     except UserError as error:
         sys.exit(visible(f"Error: {error}"))
     except OSError as error:
@@ -94,13 +99,14 @@ def _how_to_continue(settings: type) -> str:
 
 
 def _memory_advice(settings: type) -> str:
-    if hasattr(settings, "lora_rank"):
+    names = {field.name for field in fields(settings)}
+    if "lora_rank" in names:
         return (
             "Try, in this order: half the --batch-size with twice the --grad-accum, "
             "--gradient-checkpointing, a lower --max-length, --lora-rank 8, and then "
             "--load-in-4bit."
         )
     sizes = ("batch_size", "block_size", "max_new_tokens")
-    lower = [f"a lower {flag(name)}" for name in sizes if hasattr(settings, name)]
-    on_cpu = ["--device cpu"] * hasattr(settings, "device")
+    lower = [f"a lower {flag(name)}" for name in sizes if name in names]
+    on_cpu = ["--device cpu"] * ("device" in names)
     return f"Try {', or '.join([*lower, 'a smaller model', *on_cpu])}."

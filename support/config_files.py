@@ -11,7 +11,7 @@ import tyro
 import yaml
 
 from support.errors import UserError, first_line
-from support.files import read_text
+from support.rows.files import read_text
 from support.settings import flag
 
 MAX_BYTES = 100_000

@@ -1,11 +1,15 @@
-"""The settings that several scripts share, and the values that make sense for each."""
+"""The settings that several scripts share, and the values that make sense for each.
+
+A script that has no use for one of a group's settings declares it again as a ClassVar. It then has
+a fixed value, and no flag.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from math import inf
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from support.errors import UserError
 
@@ -13,6 +17,8 @@ GPT2 = "openai-community/gpt2"
 PRETRAIN_DIR = Path("checkpoints/pretrain")
 SFT_DIR = Path("checkpoints/sft")
 DPO_DIR = Path("checkpoints/dpo")
+# The tutorial's checkpoints in the order that they are made, and the script that makes each.
+STAGES = {PRETRAIN_DIR: "pretrain.py", SFT_DIR: "sft_train.py", DPO_DIR: "dpo_train.py"}
 
 TemplateName = Literal["instruction", "chatml", "model", "none"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -57,7 +63,9 @@ class Checked:
 
 
 @dataclass(kw_only=True)
-class RowSettings(Checked):
+class DataSettings(Checked):
+    """Which rows to read, how they become tokens, and which to hold out."""
+
     data: Path | None = None
     """The data file. By default the one that the model was trained on, else the shipped one."""
     prompt_column: str | None = None
@@ -70,19 +78,11 @@ class RowSettings(Checked):
     """The key or column that holds the worse reply of a pair."""
     skip_bad_rows: bool = False
     """Count faulty rows and go on without them."""
-
-
-@dataclass(kw_only=True)
-class FileSettings(RowSettings):
     max_length: int | None = None
     """Most tokens in an example. By default as the model was trained, else 256."""
     template: TemplateName | None = None
     """How turns become text. By default the model's, else chatml for several turns, else
     instruction."""
-
-
-@dataclass(kw_only=True)
-class SplitSettings(RowSettings):
     val_fraction: float | None = None
     """Share of prompts to hold out; 0 trains on all. By default as the model was, else 0.1."""
     val_data: Path | None = None
@@ -92,11 +92,6 @@ class SplitSettings(RowSettings):
         super().__post_init__()
         if self.val_data and self.val_fraction:
             raise UserError("--val-data and --val-fraction both say what to hold out. Pass one.")
-
-
-@dataclass(kw_only=True)
-class DataSettings(SplitSettings, FileSettings):
-    """Which rows to read, how they become tokens, and which to hold out."""
 
 
 @dataclass(kw_only=True)
@@ -111,11 +106,16 @@ class MachineSettings(Checked):
 
 
 @dataclass(kw_only=True)
-class LoopSettings(MachineSettings):
-    """What the three training loops share."""
+class TrainSettings(DataSettings, MachineSettings):
+    """What the training loops share."""
+
+    default_rate: ClassVar[float] = 1e-4
+    can_shard: ClassVar[bool] = True
 
     output_dir: Path = SFT_DIR
     """Where the trained model goes."""
+    epochs: float = 1.0
+    """Passes over the training data."""
     max_steps: int | None = None
     """Take exactly this many optimizer steps, in place of --epochs."""
     batch_size: int = 8
@@ -146,22 +146,6 @@ class LoopSettings(MachineSettings):
     """Go on from the last save in --output-dir."""
     report_to: Literal["tensorboard", "wandb"] | None = None
     """Also send the metrics there."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _require("--report-to", self.report_to)
-
-    @property
-    def peak_rate(self) -> float:
-        return self.learning_rate or 1e-4
-
-
-@dataclass(kw_only=True)
-class TrainSettings(DataSettings, LoopSettings):
-    """What SFT and DPO share."""
-
-    epochs: float = 1.0
-    """Passes over the training data."""
     lora_rank: int = 0
     """Train LoRA adapters of this rank and freeze the rest; 0 trains every weight."""
     gradient_checkpointing: bool = False
@@ -173,14 +157,27 @@ class TrainSettings(DataSettings, LoopSettings):
         super().__post_init__()
         if self.load_in_4bit and not self.lora_rank:
             raise UserError("4-bit weights cannot be trained. Add adapters with --lora-rank 8.")
+        _require("--report-to", self.report_to)
         _require("--lora-rank", "peft" if self.lora_rank else None)
         _require("--load-in-4bit", "bitsandbytes" if self.load_in_4bit else None)
 
     @property
     def peak_rate(self) -> float:
-        return self.learning_rate or (1e-3 if self.lora_rank else 1e-4)
+        """Adapters start from zero, and need ten times the rate."""
+        return self.learning_rate or self.default_rate * (10 if self.lora_rank else 1)
 
 
 def _require(flag: str, package: str | None) -> None:
     if package and not find_spec(package):
         raise UserError(f"{flag} needs the {package} package. Run: pip install {package}")
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        """The groups that an earlier release had in between these."""
+        if name not in ("RowSettings", "FileSettings", "SplitSettings", "LoopSettings"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from support import retired
+
+        return getattr(retired, name)

@@ -13,12 +13,12 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from pretrain import PretrainSettings, train
-from support.devices import CPU
-from support.engine import Engine
-from support.models import load_model
-from support.run_log import RunLog
+from support.lm.devices import CPU
+from support.lm.models import load_model
+from support.lm.templates import Template
 from support.settings import TrainSettings
-from support.templates import Template
+from support.training.engine import Engine
+from support.training.metrics_log import RunLog
 from utils import load_tokenizer
 
 FACTS = [
@@ -146,7 +146,7 @@ def save_tiny(folder, kind="gpt2", tokenizer=None, **changes):
 def _own_folder_and_cpu(tmp_path, monkeypatch):
     """Each test runs in an empty folder, in fp32 on the CPU, whatever the machine has."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("support.devices.has_bf16", lambda device: False)
+    monkeypatch.setattr("support.lm.devices.has_bf16", lambda device: False)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
 

@@ -7,7 +7,7 @@ from conftest import FACTS, load, load_plainly
 
 from dpo_pairs import build_pairs
 from dpo_train import DPOSettings, batch_loss, reply_log_probs
-from support.records import Record
+from support.rows.records import Record
 
 trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")

@@ -15,10 +15,12 @@ from dpo_train import compute_sequence_log_probs, create_preference_pairs, dpo_l
 from dpo_variants import LossSettings, variant_loss
 from sft_train import train_sft
 from support.errors import UserError
-from support.reading import SHIPPED_PAIRS, read_data_file
-from support.records import Record, ask
-from support.runs import read_run
-from support.text_metrics import ENDS_WITH_EXAMPLE
+from support.evaluation.text_metrics import ENDS_WITH_EXAMPLE
+from support.history.run_file import read_run
+from support.rows.reading import SHIPPED_PAIRS, read_data_file
+from support.rows.records import Record, ask
+from support.training.data import load_data
+from support.training.job import Method, start_job
 
 
 def metrics(folder="out"):
@@ -247,3 +249,20 @@ def test_dpo_never_trains_on_a_prompt_that_sft_held_out(tmp_path, facts, pairs, 
     train_dpo("sft", "out", pairs, max_steps=1)
     assert len(read_run("sft").held_out) == 30
     assert not set(read_run("sft").held_out) & set(read_run("out").trained_on)
+
+
+@pytest.mark.parametrize("options", [{}, {"sft_weight": 0.5}, {"loss": "ipo"}])
+def test_the_loop_and_validation_work_out_the_same_metrics(pairs, tiny, options):
+    """The held-out pairs are the training pairs, so a check foretells the next step."""
+    settings = dpo_train.DPOSettings(
+        data=pairs, model=tiny, batch_size=60, max_steps=3, eval_every=1, **options
+    )
+    settings.learning_rate, settings.val_fraction = 1e-3, 0
+    data = load_data(settings, tiny)
+    made = build_pairs(data.train, data.template, 256)
+    with start_job(Method("dpo"), data) as job:
+        dpo_train.training_loop(load(tiny)[0], made, made, job)
+    checked, trained = job.log.lines[1:]
+    shared = {name[4:]: value for name, value in checked.items() if name.startswith("val_")}
+    assert shared["margin"] > 0.1
+    assert {name: trained[name] for name in shared} == pytest.approx(shared, rel=1e-4)

@@ -9,15 +9,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import load, load_plainly, read_jsonl, save_tiny, small_tokenizer, write_jsonl
+from conftest import FACTS, load, load_plainly, read_jsonl, save_tiny, small_tokenizer, write_jsonl
 
 from data_loader import create_dataloader
 from dpo_train import train_dpo
 from evaluate import compute_perplexity, evaluate_models
 from sft_train import train_sft
-from support.figures import difference, estimate, mean_of, written
-from support.runs import read_run
-from support.text_metrics import repetition, rouge_l
+from support.evaluation.metrics import difference, estimate, mean_of, written
+from support.evaluation.text_metrics import repetition, rouge_l
+from support.history.run_file import read_run
+from support.rows.records import ask
+from utils import Sampling, generate_tokens
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"></div><script>document.title='run'</script>"
 
@@ -25,7 +27,9 @@ MARKUP = "<img src=x onerror=\"document.title='run'\"></div><script>document.tit
 @pytest.fixture(autouse=True)
 def _short_general_text(tmp_path, monkeypatch):
     rows = [{"text": f"It rained for {n} days."} for n in range(12)]
-    monkeypatch.setattr("support.lineup.GENERAL_TEXT", write_jsonl(tmp_path / "text.jsonl", rows))
+    monkeypatch.setattr(
+        "support.evaluation.lineup.GENERAL_TEXT", write_jsonl(tmp_path / "text.jsonl", rows)
+    )
 
 
 def value(summary, model, figure):
@@ -78,7 +82,7 @@ def test_the_report_agrees_with_what_training_measured(pairs, tiny):
     sft, dpo = (read_jsonl(Path(f"checkpoints/{n}/metrics.jsonl"))[-1] for n in ("sft", "dpo"))
     assert value(summary, "SFT", "perplexity") == pytest.approx(math.exp(sft["val_loss"]), rel=1e-4)
     assert value(summary, "DPO", "preference_accuracy") == pytest.approx(dpo["val_accuracy"])
-    assert value(summary, "SFT", "kl") == 0 < value(summary, "base", "kl")
+    assert value(summary, "base", "kl") > value(summary, "DPO", "kl") > 0
     assert value(summary, "SFT", "stops") == 1
     assert summary["differences"][0]["figures"]["perplexity"]["reading"] == "better"
     assert summary["replies"][0]["prompt"] == "Explain what a pure function is."
@@ -97,6 +101,21 @@ def test_kl_matches_the_exact_sum_for_one_token_replies(tmp_path, tiny):
     standard_error = ((p.exp() * (p - q - exact) ** 2).sum().item() / 1000) ** 0.5
     assert exact > 10 * standard_error
     assert value(summary, "other", "kl") == pytest.approx(exact, abs=3 * standard_error)
+
+
+def test_kl_is_the_log_ratio_of_whole_samples_under_plain_transformers(tiny, lively, facts):
+    summary = evaluate_models(facts, models=[tiny, lively], max_new_tokens=5, seed=7)
+    (model, template), ratios = load(lively), []
+    prompts = [template.encode_prompt(ask(question)) for question, _ in FACTS]
+    sampling = Sampling(max_new_tokens=5, temperature=1)
+    replies = generate_tokens(model, prompts, template.stop_ids, sampling, seed=7)
+    peers = load_plainly(lively), load_plainly(tiny)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        ids, labels = torch.tensor([prompt + reply]), torch.tensor([[-100] * len(prompt) + reply])
+        ours, theirs = (peer(ids, labels=labels).loss.item() * len(reply) for peer in peers)
+        ratios.append(theirs - ours)
+    assert np.mean(ratios) > 1
+    assert value(summary, Path(lively).name, "kl") == pytest.approx(np.mean(ratios), rel=1e-4)
 
 
 def test_a_model_compared_with_itself_shows_no_difference(pairs, lively):

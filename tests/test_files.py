@@ -9,11 +9,11 @@ import pytest
 from conftest import read_jsonl, write_jsonl
 
 from support.errors import UserError
-from support.files import MAX_ROW_CHARS
-from support.preparing import prepare_data
-from support.reading import PROJECT, SHIPPED_DATA, SHIPPED_PAIRS, read_data_file
-from support.records import DEMO_PROMPTS, ask
+from support.rows.files import MAX_ROW_CHARS
+from support.rows.reading import PROJECT, SHIPPED_DATA, SHIPPED_PAIRS, read_data_file
+from support.rows.records import DEMO_PROMPTS, ask
 from support.settings import DataSettings, FileSettings
+from support.training.data import load_data
 
 ROWS = [
     {"instruction": "Café, or tea?", "output": 'Say "tea"\u2028now.'},
@@ -150,7 +150,7 @@ def test_the_split_follows_the_prompt_not_the_order(tmp_path, tiny):
     held_out = []
     for content in (rows, rows[::-1], as_pairs):
         path = write_jsonl(tmp_path / "d.jsonl", content)
-        data = prepare_data(DataSettings(data=path, val_fraction=0.3), tiny)
+        data = load_data(DataSettings(data=path, val_fraction=0.3), tiny)
         held_out.append({record.prompt for record in data.held_out})
         assert not held_out[-1] & {record.prompt for record in data.train}
     assert held_out[0] == held_out[1] == held_out[2]
@@ -159,7 +159,7 @@ def test_the_split_follows_the_prompt_not_the_order(tmp_path, tiny):
 
 def test_a_prompt_in_the_validation_file_is_not_trained_on(tmp_path, facts, tiny, capsys):
     val = write_jsonl(tmp_path / "v.jsonl", [{"question": "What is a stack?", "answer": "A pile."}])
-    data = prepare_data(DataSettings(data=facts, val_data=val), tiny)
+    data = load_data(DataSettings(data=facts, val_data=val), tiny)
     assert (len(data.train), len(data.held_out)) == (7, 1)
     assert "left out 1 training row" in capsys.readouterr().out
 

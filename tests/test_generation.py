@@ -51,7 +51,7 @@ def test_tokens_are_drawn_with_the_right_probabilities(options, expected):
 def test_a_seed_fixes_the_samples_whatever_the_batch_size(lively, monkeypatch):
     model, sampling = load(lively)[0], Sampling(temperature=1, max_new_tokens=8)
     first, other = (generate_tokens(model, PROMPTS, [], sampling, seed) for seed in (1, 2))
-    monkeypatch.setattr("support.decoding.MAX_ROWS", 1)
+    monkeypatch.setattr("support.lm.decoding.MAX_ROWS", 1)
     assert generate_tokens(model, PROMPTS, [], sampling, seed=1) == first != other
 
 

@@ -10,10 +10,12 @@ from conftest import load_plainly, save_tiny
 
 import gpt
 from gpt import GPT, GPTConfig, attention, fused_attention
+from pretrain import next_token_loss
 from support.errors import UserError
-from support.hub import model_folder
-from support.settings import GPT2
-from support.tokenizer import character_tokenizer
+from support.lm.hub import model_folder
+from support.lm.tokenizer import character_tokenizer
+from support.settings import GPT2, TrainSettings
+from support.training.engine import Engine
 
 SMALL = GPTConfig(vocab_size=98, block_size=16, n_layer=2, n_head=2, n_embd=32)
 
@@ -62,12 +64,14 @@ def test_changing_a_later_token_changes_no_earlier_output(lively, fused):
 
 
 @pytest.mark.parametrize("vocab_size", [98, 50257])
-def test_an_untrained_models_loss_is_near_the_log_of_its_vocabulary(vocab_size):
+def test_an_untrained_model_spreads_its_bets_but_favours_the_token_that_it_reads(vocab_size):
+    """Its tied table scores a token's own embedding highest, so unshifted targets look too easy."""
     torch.manual_seed(0)
     model = GPT(GPTConfig(vocab_size, block_size=64, n_layer=4, n_head=4, n_embd=128))
-    inputs, targets = torch.randint(vocab_size, (2, 4, 64))
-    loss = F.cross_entropy(model(inputs).flatten(0, 1), targets.flatten())
-    assert loss.item() == pytest.approx(math.log(vocab_size), abs=0.1)
+    tokens, engine = torch.randint(vocab_size, (4, 65)), Engine(TrainSettings())
+    guessing = math.log(vocab_size)
+    assert next_token_loss(model, tokens, engine).item() == pytest.approx(guessing, abs=0.1)
+    assert next_token_loss(model, tokens[:, :1].expand(4, 65), engine) < guessing - 0.5
 
 
 def test_the_weights_start_as_gpt2s_do():

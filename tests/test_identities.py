@@ -5,9 +5,8 @@ import torch
 from conftest import ARCHITECTURES, load, load_plainly, save_tiny
 
 from data_loader import make_batch, make_example
-from support.head import _LogProbs
-from support.matmul import has_onednn, onednn_is_faster
-from support.packing import EXACT_FOR, is_packed, pack
+from support.fast.matmul import has_onednn, onednn_is_faster
+from support.fast.packing import EXACT_FOR, is_packed, pack
 from utils import compute_token_log_probs
 
 SKIP = -100
@@ -44,11 +43,10 @@ def test_every_architecture_gets_the_naive_answer(tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
-@pytest.mark.parametrize("keep_logits", [0, 10**9])
-def test_so_do_long_rows_and_a_vocabulary_in_slices(tmp_path, monkeypatch, kind, keep_logits):
-    monkeypatch.setattr("support.packing.SHORT_ROW", 0)
-    monkeypatch.setattr("support.head.SLICE", 7)
-    monkeypatch.setattr("support.head.KEEP_LOGITS", keep_logits)
+def test_so_does_a_vocabulary_in_slices(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("support.fast.output_layer.SLICE", 7)
+    monkeypatch.setattr("support.fast.output_layer.KEEP_LOGITS", 0)
+    monkeypatch.setattr("utils.packed_logits", pytest.fail)
     folder = save_tiny(tmp_path, kind, initializer_range=0.2)
     assert_same(load(folder)[0], load_plainly(folder), make_batch(EXAMPLES))
 
@@ -58,7 +56,7 @@ def test_so_do_long_rows_and_a_vocabulary_in_slices(tmp_path, monkeypatch, kind,
     [("AMD EPYC", "AVX512", True), ("AMD EPYC", "AVX2", False), ("Intel Xeon", "AVX512", False)],
 )
 def test_onednn_is_used_only_on_amd_with_avx512(monkeypatch, name, instructions, expected):
-    monkeypatch.setattr("support.matmul.has_onednn", lambda: True)
+    monkeypatch.setattr("support.fast.matmul.has_onednn", lambda: True)
     monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {"cpu_name": name})
     monkeypatch.setattr("torch.backends.cpu.get_cpu_capability", lambda: instructions)
     assert onednn_is_faster.__wrapped__() is expected
@@ -68,7 +66,7 @@ def test_onednn_is_used_only_on_amd_with_avx512(monkeypatch, name, instructions,
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 @pytest.mark.parametrize("onednn", [False, True])
 def test_so_does_either_matrix_library(tmp_path, monkeypatch, kind, onednn):
-    monkeypatch.setattr("support.matmul.onednn_is_faster", lambda: onednn)
+    monkeypatch.setattr("support.fast.matmul.onednn_is_faster", lambda: onednn)
     folder = save_tiny(tmp_path, kind, initializer_range=0.2)
     assert_same(load(folder)[0], load_plainly(folder), make_batch(EXAMPLES))
 
@@ -79,20 +77,6 @@ def test_a_tied_matrix_with_a_padding_row_gets_the_naive_gradient(tmp_path):
     model = load(folder)[0]
     assert model.get_input_embeddings().padding_idx == 6
     assert_same(model, load_plainly(folder), make_batch(EXAMPLES))
-
-
-def test_the_tied_matrix_keeps_the_gradient_that_the_output_layer_made(tiny, monkeypatch):
-    made, backward = [], _LogProbs.backward
-
-    def spy(ctx, grad):
-        grads = backward(ctx, grad)
-        made.append(grads[1].data_ptr())
-        return grads
-
-    monkeypatch.setattr(_LogProbs, "backward", spy)
-    model = load(tiny)[0]
-    compute_token_log_probs(model, **make_batch(EXAMPLES)).sum().backward()
-    assert made == [model.lm_head.weight.grad.data_ptr()]
 
 
 def test_a_sliding_window_in_a_packable_architecture_takes_the_plain_path(tmp_path):
@@ -121,7 +105,10 @@ def test_a_shared_beginning_is_computed_once_and_padding_never():
     assert packing.tokens[: packing.slot.max() + 1].tolist() == [5, 6, 7, 8, 9, 300, 11]
 
 
-def test_centring_keeps_bf16_precise_when_logits_lie_far_from_zero(tiny):
+@pytest.mark.parametrize("keep_logits", [0, 10**9], ids=["sliced", "whole"])
+def test_bf16_stays_precise_when_logits_lie_far_from_zero(tiny, monkeypatch, keep_logits):
+    monkeypatch.setattr("support.fast.output_layer.KEEP_LOGITS", keep_logits)
+    monkeypatch.setattr("support.fast.output_layer.SLICE", 128)
     model, peer, batch = load(tiny)[0], load_plainly(tiny), make_batch(EXAMPLES)
     for each in (model, peer):  # moves every logit by about -100, as in real GPT-2
         each.lm_head.weight = torch.nn.Parameter(each.lm_head.weight.detach() - 2)
@@ -130,3 +117,27 @@ def test_centring_keeps_bf16_precise_when_logits_lie_far_from_zero(tiny):
     with torch.autocast("cpu", torch.bfloat16):
         ours, plain = compute_token_log_probs(model, **batch), naive(peer, **batch)
     assert (ours - exact).abs().max() < 0.02 < 0.1 < (plain - exact).abs().max()
+    assert worst_gradient_error(model, ours, peer, exact) < 0.03
+
+
+def worst_gradient_error(model, ours, peer, exact):
+    """Over the weight tensors, as a share of the length of each one's exact gradient."""
+    weights = torch.randn(ours.shape, generator=torch.Generator().manual_seed(0))
+    found = torch.autograd.grad((ours * weights).sum(), list(model.parameters()))
+    expected = torch.autograd.grad((exact * weights).sum(), list(peer.parameters()))
+    assert {gradient.dtype for gradient in found} == {torch.float32}
+    both = zip(dict(model.named_parameters()), found, expected, strict=True)
+    # Softmax all but ignores a bias on the keys, so its gradient is little more than rounding.
+    return max((a - b).norm() / b.norm() for name, a, b in both if "k_proj.bias" not in name)
+
+
+@pytest.mark.parametrize("kind", EXACT_FOR)
+@pytest.mark.parametrize("keep_logits", [0, 10**9], ids=["sliced", "whole"])
+def test_bf16_gradients_are_the_naive_fp32_ones(tmp_path, monkeypatch, kind, keep_logits):
+    monkeypatch.setattr("support.fast.output_layer.KEEP_LOGITS", keep_logits)
+    monkeypatch.setattr("support.fast.output_layer.SLICE", 128)
+    folder, batch = save_tiny(tmp_path, kind, initializer_range=0.05), make_batch(EXAMPLES)
+    model, peer = load(folder)[0], load_plainly(folder)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = compute_token_log_probs(model, **batch)
+    assert 0 < worst_gradient_error(model, ours, peer, naive(peer, **batch)) < 0.03

@@ -19,8 +19,8 @@ from data_loader import (
     tokenize,
 )
 from support.errors import UserError
-from support.reading import read_data_file
-from support.records import Record, ask
+from support.rows.reading import read_data_file
+from support.rows.records import Record, ask
 from support.settings import TrainSettings
 
 END = 50256

@@ -4,9 +4,9 @@ import pytest
 from conftest import write_jsonl
 
 from support.errors import UserError
-from support.pair_files import write_pairs
-from support.reading import PROJECT, read_data_file
-from support.records import Record, Turn
+from support.rows.pair_files import write_pairs
+from support.rows.reading import PROJECT, read_data_file
+from support.rows.records import Record, Turn
 from support.settings import FileSettings
 
 PUBLIC = PROJECT.parent / "shared" / "data" / "layouts"

@@ -19,8 +19,8 @@ import sft_train
 from generate import GenerateSettings
 from pretrain import PretrainSettings
 from support.cli import run_script
-from support.devices import Machine
 from support.errors import Stopped
+from support.lm.devices import Machine
 
 
 @pytest.mark.parametrize(("method", "kind"), [("sft", "gpt2"), ("dpo", "llama"), ("sft", "gemma2")])
@@ -43,7 +43,7 @@ def test_checkpointing_keeps_fewer_activations_and_changes_no_figure(pairs, meth
 @pytest.fixture
 def fp16_on_the_cpu(monkeypatch):
     """accelerate scales the loss only on GPUs, but PyTorch's scaler also runs on a CPU."""
-    from support import engine
+    from support.training import engine
 
     start = engine._start_accelerate
 
@@ -54,7 +54,9 @@ def fp16_on_the_cpu(monkeypatch):
         return accelerator
 
     machine = Machine(torch.device("cpu"), bf16=False, fp16=True)
-    monkeypatch.setattr(engine, "choose_machine", lambda settings: machine)
+    monkeypatch.setattr(
+        engine, "set_up_machine", lambda settings, **_: (torch.manual_seed(0), machine)[1]
+    )
     monkeypatch.setattr(engine, "_start_accelerate", with_scaler)
 
 

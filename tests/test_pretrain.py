@@ -23,13 +23,13 @@ from dpo_train import train_dpo
 from evaluate import evaluate_models
 from pretrain import PretrainSettings, train
 from sft_train import train_sft
-from support import streams
-from support.corpus import prepare_text
 from support.errors import Stopped, UserError
-from support.preparing import prepare_data
-from support.runs import read_run
+from support.history.run_file import read_run
+from support.pretraining import token_files
+from support.pretraining.corpus import prepare_text
+from support.pretraining.windows import Windows, plan_windows
 from support.settings import DataSettings
-from support.windows import Windows, plan_windows
+from support.training.data import load_data
 from utils import load_tokenizer
 
 
@@ -59,7 +59,7 @@ def test_val_data_is_held_out_whole_and_a_fraction_of_0_holds_out_nothing(story)
 
 
 def test_the_shipped_text_holds_out_the_rows_that_sft_will(tiny):
-    corpus, data = prepare(None), prepare_data(DataSettings(), tiny)
+    corpus, data = prepare(None), load_data(DataSettings(), tiny)
     assert corpus.held_out_keys == data.held_out_keys
     seen = text_of(corpus, corpus.train)
     assert not any(row.prompt[0].text + "\n" + row.reply in seen for row in data.held_out)
@@ -70,7 +70,7 @@ def test_cutting_a_text_into_pieces_changes_no_token(gpt2_tokenizer, monkeypatch
     parts = ["word", " ", "  ", "\n", "\n\n", "'s", "é", "42", "!?", "\u2003", "\x1c", " \n "]
     text = "".join(random.Random(0).choices(parts, k=5000)) + "<|endoftext|>"
     Path("t.txt").write_text(text, encoding="utf-8")
-    monkeypatch.setattr(streams, "PIECE", 200)
+    monkeypatch.setattr(token_files, "PIECE", 200)
     assert prepare("t.txt", tokenizer="bpe", val_fraction=0).train.tokens.tolist() == (
         gpt2_tokenizer.hf.encode(text, split_special_tokens=True)
     )
@@ -91,7 +91,7 @@ def test_text_is_tokenized_once_until_it_changes(story):
 @pytest.mark.parametrize("word", ["word ", "nospace"])
 def test_a_large_text_is_never_in_memory(word, story, monkeypatch):
     prepare(story)  # so that imports are not counted
-    monkeypatch.setattr(streams, "PIECE", 2_000)
+    monkeypatch.setattr(token_files, "PIECE", 2_000)
     Path("large.txt").write_text(word * 200_000)
     tracemalloc.start()
     corpus = prepare("large.txt")
@@ -224,7 +224,7 @@ def test_a_pretrained_model_goes_through_every_later_step(story, pairs, template
 
 def test_sft_does_not_inherit_the_pretraining_text(story):
     pretrain(story, "base", val_fraction=0.5)
-    data = prepare_data(DataSettings(), "base")
+    data = load_data(DataSettings(), "base")
     assert (data.file.path.name, len(data.held_out)) == ("training_data.jsonl", 94)
     assert data.template.name == "instruction"
     assert read_run("base").parent == ""

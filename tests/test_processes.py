@@ -11,7 +11,7 @@ from accelerate.utils.other import get_free_port
 from conftest import assert_same_metrics, assert_same_weights, load_plainly, save_tiny, write_jsonl
 from launched import train
 
-from support.reading import PROJECT
+from support.rows.reading import PROJECT
 
 pytestmark = [
     pytest.mark.slow,

@@ -29,6 +29,8 @@ PROJECT = HELPERS.parent.parent
 NOT_ABOUT_THE_INTERFACE = {
     "tests/test_docs.py": "its docs quote its own code",
     "tests/test_exercises.py": "today's copy covers the same",
+    "tests/test_identities.py::test_the_tied_matrix_keeps": "it spies on a private class",
+    "tests/test_memory.py::test_fp16_skips": "it replaces the engine's private parts",
 }
 
 
@@ -94,8 +96,10 @@ def assert_holds(new, old, where="results.json"):
     elif isinstance(old, list):
         for ours, theirs in zip(new, old, strict=True):
             assert_holds(ours, theirs, where)
-    else:
+    elif isinstance(old, float):
         assert new == pytest.approx(old, rel=1e-3, abs=1e-3), where
+    else:
+        assert new == old, where
 
 
 def results(folder):

@@ -17,11 +17,11 @@ from torch.utils.data import DataLoader
 
 from data_loader import create_dataloader
 from support import cli, commands
-from support.devices import choose_machine, has_bf16
 from support.errors import UserError
-from support.hub import model_folder
-from support.reading import PROJECT
-from support.runs import read_run
+from support.history.run_file import read_run
+from support.lm.devices import choose_machine, has_bf16
+from support.lm.hub import model_folder
+from support.rows.reading import PROJECT
 from support.settings import GPT2, MachineSettings, TrainSettings
 from utils import load_tokenizer
 
@@ -84,7 +84,7 @@ def test_the_device_is_cuda_then_mps_then_cpu(monkeypatch, cuda, mps, device):
 
 @pytest.mark.parametrize(("feature", "bf16"), [("avx2", False), ("avx512_bf16", True)])
 def test_bf16_is_used_only_where_the_cpu_has_it(monkeypatch, feature, bf16):
-    monkeypatch.setattr("support.devices.has_bf16", has_bf16)
+    monkeypatch.setattr("support.lm.devices.has_bf16", has_bf16)
     monkeypatch.setattr("torch.cpu.get_capabilities", lambda: {feature: True})
     assert choose_machine(MachineSettings()).bf16 == bf16
     assert not choose_machine(MachineSettings(precision="fp32")).bf16
@@ -129,7 +129,7 @@ def test_an_unreadable_run_file_is_named(content, message):
 @pytest.mark.parametrize(("native", "precision"), [(True, "bf16"), (False, "fp16")])
 def test_a_gpu_without_bf16_gets_fp16(monkeypatch, native, precision):
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
-    monkeypatch.setattr("support.devices.has_bf16", lambda device: native)
+    monkeypatch.setattr("support.lm.devices.has_bf16", lambda device: native)
     assert str(choose_machine(MachineSettings())) == f"cuda in {precision}"
 
 

@@ -8,13 +8,13 @@ import torch
 from conftest import FACTS, load, load_plainly, read_jsonl, save_tiny, snapshot, write_jsonl
 
 import generate
-from data_loader import build_examples, make_batch
+from data_loader import build_examples, make_batch, make_example
 from sft_train import train_sft, validate
-from support.engine import Engine
 from support.errors import UserError
-from support.reading import read_data_file
-from support.runs import read_run
+from support.history.run_file import read_run
+from support.rows.reading import read_data_file
 from support.settings import TrainSettings
+from support.training.engine import Engine
 from utils import compute_log_probs, create_optimizer, learning_rate_factor
 
 
@@ -65,7 +65,7 @@ def test_accumulating_gives_the_gradients_of_one_large_batch(tmp_path, tiny, mon
         seen.append(torch.cat([weight.grad.flatten() for weight in engine.model.parameters()]))
         return seen[-1].norm().item()
 
-    monkeypatch.setattr("support.engine.Engine.clip_grad_norm_", record)
+    monkeypatch.setattr("support.training.engine.Engine.clip_grad_norm_", record)
     for size, accum in ((2, 1), (1, 2)):
         train_sft(data, "out", size, max_steps=1, grad_accum=accum, model=tiny, val_fraction=0)
     torch.testing.assert_close(seen[0], seen[1], atol=1e-6, rtol=1e-4)
@@ -159,8 +159,15 @@ def test_lora_changes_only_the_adapted_matrices_and_saves_both_forms(facts, tiny
     assert not Path("out/adapter").exists()
 
 
-def test_an_untrained_models_loss_is_near_the_log_of_its_vocabulary(facts, tiny, engine):
+def test_a_model_that_ignores_its_input_loses_what_the_labels_say_on_paper(tiny, engine):
+    """Tokens 5, 6 and 7 always get 1/2, 1/4 and 1/8, and the others share the rest."""
     model, template = load(tiny)
-    examples = build_examples(read_data_file(facts).records, template, 256)
-    expected = math.log(template.tokenizer.n_vocab)
-    assert validate(model, examples, engine)["loss"] == pytest.approx(expected, abs=0.1)
+    probabilities = torch.full([size := template.tokenizer.n_vocab], 1 / 8 / (size - 3))
+    probabilities[5:8] = torch.tensor([1 / 2, 1 / 4, 1 / 8])
+    with torch.no_grad():
+        model.transformer.ln_f.weight.zero_()
+        model.transformer.ln_f.bias.zero_()[0] = 1
+        model.lm_head.weight[:, 0] = probabilities.log()
+    rows = [([9, 9, 5, 6], [-100, -100, 5, 6]), ([9, 7, 7], [-100, 7, 7])]
+    loss = validate(model, [make_example(*row) for row in rows], engine)["loss"]
+    assert loss == pytest.approx((1 + 2 + 3 + 3) / 4 * math.log(2))

@@ -1,0 +1,95 @@
+"""The plots of the experiments: ablations, scaling, mistakes and sentiment."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from support.console import visible
+from support.drawing.curves import BLUE, GREEN, GREY, ORANGE, new_figure
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_COLOURS = (BLUE, ORANGE, GREEN, "#cc79a7", "#e69f00", "#56b4e9")
+_LINES = ("-", "--", ":", "-.")
+
+
+def _style(index: int) -> dict[str, str]:
+    turn, colour = divmod(index, len(_COLOURS))
+    return {"color": _COLOURS[colour], "linestyle": _LINES[turn % len(_LINES)]}
+
+
+def plot_held_out(curves: dict[str, list[tuple[int, float]]]) -> "Figure":
+    figure, [panel] = new_figure(1, 1)
+    figure.set_size_inches(8, 4.5)
+    for index, curve in enumerate(curves.values()):
+        panel.plot(*zip(*curve, strict=True), marker=".", **_style(index))
+    # The loss before training is so high that it would press the rest of the curves together.
+    if all(len(curve) > 2 for curve in curves.values()):
+        losses = [loss for curve in curves.values() for _, loss in curve[1:]]
+        margin = (max(losses) - min(losses)) / 10 or 0.1
+        panel.set_ylim(min(losses) - margin, max(losses) + margin)
+    panel.set(title="Held-out loss", xlabel="step")
+    panel.xaxis.get_major_locator().set_params(integer=True)
+    labels = [visible(label if len(label) < 40 else "..." + label[-36:]) for label in curves]
+    legend = figure.legend(panel.lines, labels, loc="outside right upper", frameon=False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)  # a $ in a folder's name stays a $
+    return figure
+
+
+def plot_scaling(law: Any, points: list[Any], larger: Any) -> "Figure":
+    figure, (by_tokens, by_compute) = new_figure(2, 2)
+    figure.set_size_inches(10, 4.2)
+    tokens = np.geomspace(points[0].tokens, larger.tokens)
+    for index, size in enumerate(sorted({point.size for point in points})):
+        own = [(point.tokens, point.loss) for point in points if point.size == size]
+        by_tokens.plot(tokens, law.loss(size, tokens), label=f"N = {size:,}", **_style(index))
+        by_tokens.plot(*zip(*own, strict=True), "o", color=_style(index)["color"])
+    by_tokens.plot(tokens, law.loss(larger.size, tokens), "k--", label=f"N = {larger.size:,}")
+    by_tokens.plot(larger.tokens, larger.loss, "k*", markersize=11, label="that run, not fitted")
+    by_tokens.set(xscale="log", xlabel="training tokens D", ylabel="held-out loss")
+    by_tokens.set_title("Runs (dots) and the law (lines)")
+
+    costs = [6 * point.size * point.tokens for point in (*points, larger)]
+    compute = np.geomspace(min(costs), max(costs))
+    by_compute.plot(compute, law.best_size(compute), color=BLUE, label="best size, by the law")
+    by_compute.plot(costs[:-1], [point.size for point in points], "o", color=GREY, label="the grid")
+    by_compute.plot(costs[-1], larger.size, "k*", markersize=11)
+    by_compute.set(xscale="log", yscale="log", xlabel="operations, 6ND", ylabel="parameters N")
+    by_compute.set_title("The compute-optimal size")
+    by_tokens.legend(loc="lower left", fontsize="small")
+    by_compute.legend(loc="upper left", fontsize="small")
+    return figure
+
+
+def plot_curves(panels: dict[str, dict[str, list[float]]]) -> "Figure":
+    """The training loss of each run of break_it.py."""
+    figure, axes = new_figure(len(panels), len(panels))
+    figure.set_size_inches(5 * len(panels), 3.6)
+    for panel, (method, curves) in zip(axes, panels.items(), strict=True):
+        for index, (name, losses) in enumerate(curves.items()):
+            style = {"color": _COLOURS[index], "linestyle": _LINES[index % len(_LINES)]}
+            style = {"color": "black"} if name == "right" else style
+            panel.plot(range(1, len(losses) + 1), losses, label=name, **style)
+        panel.set(title=f"{method}: the loss that each run saw", xlabel="step")
+        panel.xaxis.get_major_locator().set_params(integer=True)
+        panel.legend(frameon=False, fontsize="small")
+    return figure
+
+
+def plot_frontier(results: dict[str, Any]) -> "Figure":
+    """Reward against KL, with both 95% intervals, for the sentiment experiment."""
+    figure, [panel] = new_figure(1, 1)
+    figure.set_size_inches(6, 4)
+    for name, result in results.items():
+        kl, reward = result["kl"], result["reward"]
+        point = kl["value"], reward["value"]
+        panel.plot([kl["low"], kl["high"]], [point[1]] * 2, color=GREY)
+        panel.plot([point[0]] * 2, [reward["low"], reward["high"]], color=GREY)
+        panel.plot(*point, "o", color=BLUE)
+        panel.annotate(name, point, xytext=(6, -14), textcoords="offset points")
+    panel.margins(0.15)
+    panel.set(xlabel="KL from the reference (nats)", ylabel="Probability of a positive review")
+    panel.set_title("Reward against KL, on held-out openings")
+    return figure

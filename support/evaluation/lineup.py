@@ -1,0 +1,228 @@
+"""Decides what an evaluation compares: which models, against which reference, on which rows."""
+
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import ClassVar
+
+from support.commands import script
+from support.console import count, say, warn
+from support.errors import UserError
+from support.evaluation.text_metrics import ENDS_WITH_EXAMPLE
+from support.history.run_file import Run, read_run
+from support.lm.decoding import context_length
+from support.lm.hub import full_name, is_local
+from support.lm.models import load_config
+from support.lm.templates import Template, default_template
+from support.lm.tokenizer import read_tokenizer
+from support.rows.reading import PROJECT, SHIPPED_DATA, DataFile, read_data_file
+from support.rows.records import DEMO_PROMPTS, Prompt, Record, ask
+from support.settings import SFT_DIR, STAGES, DataSettings, MachineSettings
+from support.training.data import MAX_LENGTH, check_characters, inherit
+
+GENERAL_TEXT = PROJECT / "support" / "data" / "general_text.jsonl"
+
+
+@dataclass(kw_only=True)
+class EvaluateSettings(DataSettings, MachineSettings):
+    val_fraction: ClassVar[None] = None  # type: ignore[misc]
+    val_data: ClassVar[None] = None  # type: ignore[misc]
+
+    models: list[str] = field(default_factory=list)
+    """Folders or Hugging Face names, each compared with the one before it. By default the base
+    model, checkpoints/sft and checkpoints/dpo."""
+    pairs: Path | None = None
+    """Preference pairs to rank. By default the pairs that the DPO run held out."""
+    reference: str | None = None
+    """The model that KL and rewards are measured from. By default the one DPO started from, else
+    the first."""
+    output_dir: Path = Path("reports")
+    """Where the report goes."""
+    max_rows: int = 200
+    """Most rows, and most pairs, to score."""
+    max_new_tokens: int = 64
+    """A reply that has not ended after this many tokens does not count as stopping."""
+    habit: str = ENDS_WITH_EXAMPLE
+    """A regular expression to count in greedy replies. By default a closing 'For example, ...'."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            re.compile(self.habit)
+        except re.error as error:
+            raise UserError(f"--habit is no regular expression ({error}). Correct it.") from None
+
+
+@dataclass
+class Entrant:
+    label: str
+    name: str
+    run: Run | None
+    template: Template
+    max_length: int
+
+    def reads_like(self, other: "Entrant") -> bool:
+        """Whether the two would be given the very same ids."""
+        ours, theirs = (
+            (e.template.tokenizer.fingerprint, e.template.name, e.template.end_ids, e.max_length)
+            for e in (self, other)
+        )
+        return ours == theirs
+
+
+@dataclass
+class Lineup:
+    entrants: list[Entrant]
+    reference: Entrant
+    data: Path
+    rows: list[Record]
+    pairs: list[Record]
+    general_text: list[Record]
+    warnings: list[str]
+
+    @property
+    def questions(self) -> list[Record]:
+        """The rows that have a prompt to answer."""
+        return [row for row in self.rows if row.kind == "reply"]
+
+    @property
+    def demo_prompts(self) -> list[Prompt]:
+        return [ask(prompt) for prompt in DEMO_PROMPTS]
+
+
+def choose_lineup(settings: EvaluateSettings) -> Lineup:
+    warnings: list[str] = []
+    names = _label(settings.models) if settings.models else _usual_models(warnings)
+    runs = {name: read_run(name) for name in names.values()}
+    trained = {name: run for name, run in runs.items() if run}
+    first_run = next((run for run in trained.values() if run.is_post_training), None)
+    last_aligned = next((name for name in reversed(trained) if trained[name].has_reference), None)
+
+    given_data, settings = settings.data, inherit(settings, first_run)
+    val_data = first_run.settings.get("val_data") if first_run and not given_data else None
+    file = read_data_file(val_data or settings.data or SHIPPED_DATA, settings)
+    file.describe()
+    rows = _unseen_rows(file, list(trained.values()), settings.max_rows, warnings)
+
+    pairs = [row for row in rows if row.rejected is not None]
+    saved_pairs = Path(last_aligned or "") / "held_out_pairs.jsonl"
+    if settings.pairs:
+        prompt_column = settings.prompt_column if settings.chosen_column else None
+        reading = replace(settings, prompt_column=prompt_column, response_column=None)
+        pairs = _read_pairs(read_data_file(settings.pairs, reading), trained, settings, warnings)
+    elif last_aligned and saved_pairs.is_file() and saved_pairs.stat().st_size and not pairs:
+        pairs = _read_pairs(read_data_file(saved_pairs), trained, settings, warnings)
+
+    def enter(label: str, name: str) -> Entrant:
+        run, tokenizer = runs.get(name) or read_run(name), read_tokenizer(name)
+        # An untrained model gets the others' template, unless that needs tokens which it lacks.
+        shared = first_run.template if first_run else None
+        usual = shared if shared in ("instruction", "none") else default_template(tokenizer)
+        own = run.template if run and run.is_post_training else usual
+        template = Template(settings.template or own, tokenizer)
+        check_characters(file.path, rows, tokenizer)
+        max_length = min(settings.max_length or MAX_LENGTH, context_length(load_config(name)))
+        return Entrant(label, name, run, template, max_length)
+
+    entrants = [enter(label, name) for label, name in names.items()]
+    wanted = settings.reference or entrants[0].name
+    if last_aligned and not settings.reference:
+        wanted = _parent_of(last_aligned, trained[last_aligned], entrants, warnings)
+    among = (entrant for entrant in entrants if full_name(entrant.name) == full_name(wanted))
+    reference = next(among, None) or enter(Path(wanted).name, wanted)
+
+    if len({entrant.template.tokenizer.fingerprint for entrant in entrants}) > 1:
+        warnings.append(
+            "the models have different tokenizers, so their perplexities and lengths, which are "
+            "per token, cannot be compared."
+        )
+    if unlike := [entrant.label for entrant in entrants if not entrant.reads_like(reference)]:
+        warnings.append(
+            f"there is no KL or preference accuracy for {', '.join(unlike)}: the reference, "
+            f"{reference.label}, has another tokenizer, template or length limit."
+        )
+    say(f"Comparing {', '.join(names)}: {count(len(rows), 'row')}, {count(len(pairs), 'pair')}.")
+    for warning in warnings:
+        warn(warning)
+    general_text = read_data_file(GENERAL_TEXT).records
+    return Lineup(entrants, reference, file.path, rows, pairs, general_text, warnings)
+
+
+def _usual_models(warnings: list[str]) -> dict[str, str]:
+    run = read_run(SFT_DIR)
+    if not run:
+        raise UserError(f"{SFT_DIR} has no run.json to name its base model. Pass --models.")
+    names = {"base": run.base}
+    for folder in list(STAGES)[list(STAGES).index(SFT_DIR) :]:
+        if (folder / "config.json").is_file():
+            names[folder.name.upper()] = str(folder)
+        else:
+            warnings.append(
+                f"{folder.name.upper()} has not been run, so only {' and '.join(names)} are "
+                f"compared. See {script(STAGES[folder])}."
+            )
+    return names
+
+
+def _label(models: list[str]) -> dict[str, str]:
+    """A short name for each, and a number for one that stands twice."""
+    short = [Path(name).name or name for name in models]
+    labels = short if len(set(short)) == len(set(models)) else models
+    return {
+        f"{label} ({index + 1})" if labels.count(label) > 1 else label: name
+        for index, (label, name) in enumerate(zip(labels, models, strict=True))
+    }
+
+
+def _parent_of(name: str, run: Run, entrants: list[Entrant], warnings: list[str]) -> str:
+    """The model that a run started from, even if its folder has moved since."""
+    for entrant in entrants:
+        if entrant.run and entrant.run.id == run.parent_id:
+            return entrant.name
+    if is_local(run.parent) and not Path(run.parent).is_dir():
+        warnings.append(f"{run.parent}, where {name} started, is gone. The first model stands in.")
+        return entrants[0].name
+    parent = read_run(run.parent)
+    if (parent.id if parent else "") != run.parent_id:
+        warnings.append(
+            f"{name} started from an earlier {Path(run.parent).name} than the one there now, so "
+            "the figures do not show what its training did. Train it again."
+        )
+    return run.parent
+
+
+def _read_pairs(
+    file: DataFile, runs: dict[str, Run], settings: EvaluateSettings, warnings: list[str]
+) -> list[Record]:
+    file.describe()
+    if single := next((record for record in file.records if record.rejected is None), None):
+        raise UserError(
+            f'{file.path}, line {single.line}: this is no pair. Give it "chosen" and "rejected".'
+        )
+    return _unseen_rows(file, list(runs.values()), settings.max_rows, warnings)
+
+
+def _unseen_rows(file: DataFile, runs: list[Run], limit: int, warnings: list[str]) -> list[Record]:
+    """Of a training file, the rows that were held out. Of any other file, every row."""
+    seen = {key for run in runs for key in run.trained_on}
+    rows = file.records
+    if own := [
+        run
+        for run in runs
+        if file.fingerprint == run.data_fingerprint
+        or str(file.path.resolve()) == run.settings.get("data")
+    ]:
+        unseen = [row for row in rows if row.key not in seen]
+        held_out = {key for run in own for key in run.held_out}
+        rows = [row for row in unseen if row.key in held_out] or unseen or rows
+    if any(not run.is_post_training and not run.trained_on for run in own):
+        warnings.append(f"a model was pretrained on {file.path.name}, so the figures flatter it.")
+    if len(rows) > limit:
+        say(f"Scoring {limit:,} of those {len(rows):,} rows. See --max-rows.")
+        rows = sorted(rows, key=lambda row: row.key[::-1])[:limit]  # a fixed, fair draw
+    if known := sum(row.key in seen for row in rows):
+        warnings.append(
+            f"{known:,} of the {count(len(rows), 'row')} from {file.path.name} were trained on, "
+            "so the figures flatter the trained models."
+        )
+    return rows

@@ -1,0 +1,145 @@
+"""Shows an evaluation in the terminal, and writes results.json, its plot and the HTML report."""
+
+import base64
+import io
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from support.commands import command
+from support.console import excerpt, heading, say, show_table, visible, warn
+from support.drawing.curves import plot_run
+from support.evaluation.chart import plot_comparison
+from support.evaluation.comparison import Measured, RankedPair
+from support.evaluation.metrics import FIGURES, Estimate, written
+from support.evaluation.text_metrics import ENDS_WITH_EXAMPLE
+from support.history.run_file import read_metrics
+from support.lm.tokenizer import Tokenizer
+from support.rows.records import DEMO_PROMPTS, prompt_text
+
+REPLIES_SHOWN = 15
+PAIRS_SHOWN = 4  # of the best ranked, and of the worst
+
+
+def publish(summary: dict[str, Any], results: list[Measured], folder: Path) -> None:
+    (folder / "results.json").write_text(json.dumps(summary, indent=1) + "\n", encoding="utf-8")
+    (folder / "comparison.png").write_bytes(_png(plot_comparison(summary["models"])))
+    (folder / "report.html").write_text(_page(summary, results), encoding="utf-8")
+    _print(summary)
+    say(f"\nSaved report.html, results.json and comparison.png in {folder}.")
+    say(f"Next: open the report in a browser, or run {command('generate.py')}")
+
+
+def _value(estimate: Estimate, style: str, signed: bool = False) -> str:
+    return written(estimate["value"], style, signed)
+
+
+def _interval(estimate: Estimate, style: str) -> str:
+    return f"{written(estimate['low'], style)} to {written(estimate['high'], style)}"
+
+
+def _figures_present(summary: dict[str, Any]) -> list[str]:
+    models = summary["models"].values()
+    return [name for name in FIGURES if any(name in model["figures"] for model in models)]
+
+
+def _footnotes(summary: dict[str, Any]) -> list[str]:
+    habit = summary["habit"]
+    habit = 'a closing "For example, ..."' if habit == ENDS_WITH_EXAMPLE else f"a match for {habit}"
+    notes = [f"The reference is {summary['reference']}. The habit is {habit}."]
+    if pairs := summary["pairs"]:
+        longer = pairs["pick_the_longer"]
+        notes.append(
+            f'On the {pairs["count"]} pairs, "pick the longer" scores {_value(longer, ".0%")} '
+            f"({_interval(longer, '.0%')}): chosen replies average "
+            f"{pairs['chosen_length']['value']:.1f} tokens, rejected ones "
+            f"{pairs['rejected_length']['value']:.1f}."
+        )
+    return notes
+
+
+def _print(summary: dict[str, Any]) -> None:
+    labels = list(summary["models"])
+    for row in summary["replies"][: len(DEMO_PROMPTS) + 1]:
+        heading(f"> {excerpt(row['prompt'])}")
+        replies = row["replies"].values()
+        cells = [excerpt(r["greedy"], 300) + " [does not stop]" * (not r["stops"]) for r in replies]
+        show_table(labels, [cells])
+
+    heading(f"On {summary['rows']} rows of {summary['data']}, with 95% intervals")
+    rows = []
+    for name in _figures_present(summary):
+        style = FIGURES[name].style
+        estimates = (model["figures"].get(name) for model in summary["models"].values())
+        cells = [f"{_value(e, style)} ({_interval(e, style)})" if e else "-" for e in estimates]
+        rows.append([FIGURES[name].title, *cells])
+    show_table(["", *labels], rows)
+    for note in _footnotes(summary):
+        say(note)
+    for verdict in summary["verdict"]:
+        heading(verdict["title"])
+        for sentence in verdict["sentences"]:
+            say(f"  {sentence}")
+    for warning in summary["warnings"]:
+        warn(warning)
+
+
+def _png(figure: Any) -> bytes:
+    image = io.BytesIO()
+    with warnings.catch_warnings(
+        action="ignore"
+    ):  # a folder's name may hold a glyph the font lacks
+        figure.savefig(image, format="png")
+    return image.getvalue()
+
+
+def _shaded(pair: RankedPair, tokenizer: Tokenizer) -> dict[str, Any]:
+    sides = []
+    for side, moves in enumerate(pair.moves):
+        pieces, start = [], 0
+        for end, text in tokenizer.pieces(pair.reply_ids(side)):
+            pieces.append((text, sum(moves[start:end])))
+            start = end
+        sides.append({"pieces": pieces, "total": sum(moves)})
+    return {"prompt": prompt_text(pair.record.prompt), "margin": pair.margin, "sides": sides}
+
+
+def _page(summary: dict[str, Any], results: list[Measured]) -> str:
+    curves = {
+        entrant.label: base64.b64encode(_png(plot_run(entrant.run, lines))).decode()
+        for entrant in (result.entrant for result in results)
+        if entrant.run and (lines := read_metrics(entrant.name))
+    }
+    # Shading is for the last model that differs from the reference.
+    moved = [result for result in results if any(pair.margin for pair in result.ranked)]
+    groups = {}
+    if moved:
+        ranked = sorted(moved[-1].ranked, key=lambda pair: pair.margin)
+        tokenizer = moved[-1].entrant.template.tokenizer
+        best, worst = ranked[PAIRS_SHOWN:][::-1][:PAIRS_SHOWN], ranked[:PAIRS_SHOWN]
+        groups = {
+            title: [_shaded(pair, tokenizer) for pair in pairs]
+            for title, pairs in (("Best ranked", best), ("Worst ranked", worst))
+            if pairs
+        }
+    pages = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: visible(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters |= {"value": _value, "interval": _interval}
+    return pages.get_template("report.html.jinja").render(
+        summary,
+        figures={name: FIGURES[name] for name in _figures_present(summary)},
+        footnotes=_footnotes(summary),
+        curves=curves,
+        shown_replies=summary["replies"][:REPLIES_SHOWN],
+        shaded_model=moved[-1].entrant.label if moved else None,
+        shaded_groups=groups,
+    )

@@ -1,0 +1,1 @@
+"""The same numbers with less work. docs/speed.md explains each trick."""

@@ -1,0 +1,21 @@
+"""On Linux, trades some memory for fewer page faults. THP_MEM_ALLOC_ENABLE=0 turns it all off."""
+
+import ctypes
+import os
+import platform
+
+# Large tensors then get 2 MB pages. PyTorch reads this once, at its first allocation.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def keep_freed_memory() -> None:
+    """Tell glibc to reuse large blocks.
+
+    By default it hands each back to the kernel, and every step then pays for page faults on half
+    a gigabyte of fresh gradients.
+    """
+    if platform.libc_ver()[0] == "glibc" and os.environ.get("THP_MEM_ALLOC_ENABLE") == "1":
+        trim_threshold, mmap_max = -1, -4  # from <malloc.h>
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, 2**31 - 1)

@@ -1,0 +1,33 @@
+"""Refuses an output folder in which a run would destroy something."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from support.atomic import files_of_run, move_finished_run_up
+from support.errors import UserError
+from support.history.run_file import read_run_file
+from support.lm.hub import full_name
+
+# What a run may write. Found in a folder, and not listed in its run.json, they are someone else's.
+_OUR_NAMES = (
+    "config.json generation_config.json model*.safetensors* tokenizer*.json chat_template.jinja "
+    "metrics.jsonl adapter/adapter_* adapter/README.md"
+)
+
+
+def check_output_dir(settings: Any, also_written: Sequence[str] = ()) -> None:
+    folder = settings.output_dir
+    if settings.model and str(folder.resolve()) == full_name(settings.model):
+        raise UserError(f"{folder} holds the model to start from. Choose another --output-dir.")
+    if folder.is_file():
+        raise UserError(f"{folder} is a file. Choose a folder for --output-dir.")
+    move_finished_run_up(folder)  # in case its run was killed at the very last moment
+    if (folder / "run.json").is_file():
+        read_run_file(folder / "run.json")  # refuses another program's
+    ours = {path.resolve() for path in files_of_run(folder)}
+    if ours & {settings.data, settings.val_data}:
+        raise UserError(f"The data in {folder} would be replaced. Choose another --output-dir.")
+    for pattern in (*_OUR_NAMES.split(), *also_written):
+        for path in folder.glob(pattern):
+            if path.resolve() not in ours:
+                raise UserError(f"{path} would be overwritten. Choose another --output-dir.")

@@ -1,0 +1,52 @@
+"""What compare_runs.py needs to know of a finished run, read without loading its model."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from support.errors import UserError
+from support.history.run_file import parse_run, read_metrics
+
+
+@dataclass
+class Summary:
+    folder: Path
+    settings: dict[str, str]  # those that decide the weights
+    curve: list[tuple[int, float]]  # (step, held-out loss)
+    seconds: float
+    parameters: int  # 0 if the weights were deleted
+    yardstick: str  # equal for runs whose losses can be compared
+
+
+def read_summary(folder: Path) -> Summary:
+    run, lines = parse_run(folder / "run.json"), read_metrics(folder)
+    try:
+        checks = [{"step": 0, **run.initial_metrics}, *lines]
+        curve = [(int(at["step"]), float(at["val_loss"])) for at in checks if "val_loss" in at]
+        seconds = float(lines[-1]["seconds"])
+    except (IndexError, KeyError, TypeError, ValueError):
+        raise UserError(f"{folder / 'metrics.jsonl'} is missing or damaged. Train again.") from None
+
+    settings = {"method": run.method, "model": Path(run.parent).name or "none"}
+    settings["data"] = Path(str(run.settings.get("data"))).name
+    for flag, value in run.recipe.items():
+        if flag.startswith("--"):
+            settings[flag[2:]] = "default" if value is None else str(value)
+    measured_by = [run.method, run.template, run.recipe.get("held_out")]
+    measured_by += [run.settings.get(name) for name in ("tokenizer", "beta", "loss")]
+    measured_by.append(run.base if run.is_post_training else None)
+    return Summary(folder, settings, curve, seconds, _count_parameters(folder), str(measured_by))
+
+
+def _count_parameters(folder: Path) -> int:
+    total = 0
+    for path in folder.glob("model*.safetensors"):
+        try:
+            with safe_open(path, "pt") as file:
+                names = file.keys()
+                total += sum(math.prod(file.get_slice(name).get_shape()) for name in names)
+        except SafetensorError:
+            return 0
+    return total

@@ -1,0 +1,1 @@
+"""A language model, its tokenizer, and the device that it runs on."""

@@ -1,0 +1,109 @@
+"""Feeds a batch of growing texts to a model, and keeps its key-value cache in step."""
+
+import inspect
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from support.fast.matmul import fast_products, product
+from support.fast.output_layer import centred_slices, compute_dtype
+from support.fast.packing import is_packed, without_peft
+
+MAX_ROWS = 128
+MAX_CACHED_TOKENS = 12_000  # for GPT-2 in fp32, 0.9 GB
+
+
+def context_length(config: Any) -> int:
+    """The most tokens that a model can read. Some kinds have no limit."""
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return limit if limit and limit > 0 else 2**31
+
+
+def is_recurrent(model: Any) -> bool:
+    """Such a model folds every token into a running state, padding included."""
+    kinds = set(getattr(model.config, "layer_types", None) or ())
+    return bool(kinds - {"full_attention", "sliding_attention"}) or not accepts(model, "cache")
+
+
+def accepts(model: Any, option: str) -> bool:
+    return option in inspect.signature(without_peft(model).forward).parameters
+
+
+@contextmanager
+def evaluating(model: Any) -> Iterator[None]:
+    """Dropout off, and afterwards as it was."""
+    was_training = model.training
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(was_training)
+
+
+def batches_of_prompts(
+    model: Any, prompts: Sequence[list[int]], limits: Sequence[int]
+) -> Iterator[list[int]]:
+    """Indices of prompts of like length, as many at a time as keep the cache small."""
+    max_rows = 1 if is_recurrent(model) else MAX_ROWS
+    batch: list[int] = []
+    for row in sorted(range(len(prompts)), key=lambda row: len(prompts[row])):
+        width = len(prompts[row]) + limits[batch[0] if batch else row]
+        full = len(batch) == max_rows or (len(batch) + 1) * width > MAX_CACHED_TOKENS
+        if batch and (full or width > context_length(model.config)):
+            yield batch
+            batch = []
+        batch.append(row)
+    if batch:
+        yield batch
+
+
+class Decoder:
+    """With the cache, each call reads only the newest token: the rest is remembered."""
+
+    def __init__(self, model: Any, prompts: list[list[int]], use_cache: bool) -> None:
+        self.model, self.cache = model, None
+        self.use_cache = use_cache and not is_recurrent(model)
+        # Padding goes on the left, so that every row's next token belongs in the last column.
+        width = max(map(len, prompts))
+        padding = torch.tensor([width - len(ids) for ids in prompts], device=model.device)
+        padded = [[0] * (width - len(ids)) + ids for ids in prompts]
+        self.unread = torch.tensor(padded, device=model.device)
+        self.mask = (torch.arange(width, device=model.device) >= padding[:, None]).long()
+        self.head, self.options = None, {}
+        if is_packed(model):
+            weight = model.get_output_embeddings().weight
+            self.head = list(centred_slices(weight, compute_dtype(weight)))
+        elif accepts(model, "logits_to_keep"):
+            self.options = {"logits_to_keep": 1}
+
+    def next_logits(self) -> Tensor:
+        """[rows, vocab], in fp32."""
+        positions = (self.mask.cumsum(dim=1) - 1).clamp(min=0)
+        with fast_products(self.head[0]) if self.head else nullcontext():
+            output = (without_peft(self.model).base_model if self.head else self.model)(
+                input_ids=self.unread,
+                attention_mask=self.mask,
+                position_ids=positions[:, -self.unread.shape[1] :],
+                cache=self.cache,
+                use_cache=self.use_cache,
+                **self.options,
+            )
+        self.cache = output.cache if self.use_cache else None
+        if not self.head:
+            return output.logits[:, -1].float()
+        hidden = output.last_hidden_state[:, -1].to(self.head[0].dtype)
+        return torch.cat([product(hidden, part.T) for part in self.head], dim=1).float()
+
+    def append(self, tokens: Tensor, keep: list[int]) -> None:
+        """Add a token to each row, and go on with only the rows in `keep`."""
+        self.mask = torch.cat([self.mask, torch.ones_like(tokens)[:, None]], dim=1)
+        earlier = [self.unread] if self.cache is None else []
+        self.unread = torch.cat([*earlier, tokens[:, None]], dim=1)
+        if len(keep) < len(tokens):
+            rows = torch.tensor(keep, device=tokens.device)
+            self.unread, self.mask = self.unread[rows], self.mask[rows]
+            if self.cache is not None:
+                self.cache.reorder_cache(rows)

@@ -1,0 +1,135 @@
+"""Loads a model ready to train or to run, and saves it as a plain Hugging Face folder."""
+
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+
+from support.console import say
+from support.errors import UserError, first_line, is_out_of_memory
+from support.fast.packing import enable_packing
+from support.lm.devices import Machine
+from support.lm.hub import model_folder, quiet_transformers
+from support.lm.templates import CHATML_MARKERS, Template
+
+Model = Any  # a Hugging Face causal language model, perhaps wrapped by peft
+
+
+def load_config(name: str | Path) -> Any:
+    quiet_transformers()
+    from transformers import AutoConfig
+
+    folder = model_folder(name)
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # a damaged config.json raises errors of many kinds
+        raise _unusable(name, first_line(error)) from None
+
+
+def load_model(
+    name: str | Path,
+    template: Template,
+    machine: Machine,
+    quiet: bool = False,
+    *,
+    four_bit: bool = False,
+    to_be_sharded: bool = False,
+    for_lora: bool = False,  # has no effect; earlier releases took it
+) -> Model:
+    """The model in fp32, whatever type it is stored in, and with dropout off."""
+    config, folder = load_config(name), model_folder(name, weights=True)
+    from safetensors import SafetensorError
+    from transformers import AutoModelForCausalLM
+
+    if getattr(config, "activation_function", None) == "gelu_new":
+        config.activation_function = "gelu_pytorch_tanh"  # the same function, in one kernel
+    try:
+        model, found = AutoModelForCausalLM.from_pretrained(
+            folder,
+            config=config,
+            dtype=torch.float32,
+            trust_remote_code=False,
+            weights_only=True,
+            output_loading_info=True,
+            **(_in_four_bits(machine) if four_bit else {}),
+        )
+    except (OSError, ValueError, RuntimeError, SafetensorError, UnpicklingError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise _unusable(name, first_line(error)) from None
+    if found["missing_keys"]:
+        raise _unusable(name, f"it has no weights for {min(found['missing_keys'])}")
+    if any("MaskedLM" in kind for kind in config.architectures or ()):
+        raise _unusable(name, "it does not read from left to right")
+    for layer in model.modules() if four_bit else ():
+        # With dropout off, bitsandbytes would switch to a CPU kernel that passes no gradient back.
+        layer.support_avx512bf16_for_cpu = False
+    if template.new_ids:
+        _make_room_for_markers(model, template)
+    # Packing reads weights directly, and a shard holds only a part. On Apple GPUs it is untested.
+    if not to_be_sharded and machine.device.type != "mps":
+        enable_packing(model)
+    model.to("cpu" if to_be_sharded else machine.device).eval()  # each shard is moved by itself
+    if not quiet:
+        count = model.num_parameters()
+        size = f"{count / 1e6:,.0f}M" if count >= 10**7 else f"{count:,}"
+        say(f"Loaded {name}: {size} parameters, on {machine}.")
+    return model
+
+
+def _in_four_bits(machine: Machine) -> dict[str, Any]:
+    """QLoRA's format (Dettmers et al., 2023). Embeddings and the output layer stay fp32."""
+    from transformers import BitsAndBytesConfig
+
+    config = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=machine.dtype,
+    )
+    return {"quantization_config": config, "device_map": {"": machine.device}}
+
+
+def _unusable(name: str | Path, reason: str) -> UserError:
+    return UserError(
+        f"{name} does not load as a causal language model ({reason}). Choose another --model."
+    )
+
+
+@torch.no_grad()
+def _make_room_for_markers(model: Model, template: Template) -> None:
+    """New rows start as the average token, but <|im_end|> as the end token: it means the same."""
+    tokenizer, new = template.tokenizer, template.new_ids
+    if tokenizer.n_vocab > model.get_input_embeddings().num_embeddings:  # some have rows to spare
+        model.resize_token_embeddings(tokenizer.n_vocab, mean_resizing=False)
+    end = tokenizer.controls[CHATML_MARKERS[1]]
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        for table in layer.parameters():
+            table[new.start : new.stop] = table[: new.start].mean(dim=0)
+            if end in new:
+                table[end] = table[tokenizer.eot_token]
+
+
+def save_model(model: Model, template: Template, folder: Path) -> None:
+    if not all(weight.sum().isfinite() for weight in model.parameters()):
+        raise UserError("Training diverged, so nothing was saved. Lower --learning-rate.")
+    save_description(model, template, folder)
+    model.save_pretrained(folder)
+
+
+def save_description(model: Model, template: Template, folder: Path) -> None:
+    """All but the weights. With the template and its stop tokens, plain transformers uses the
+    model as we do."""
+    from transformers import GenerationConfig
+
+    tokenizer = template.tokenizer
+    if template.name in ("instruction", "chatml"):
+        tokenizer.hf.chat_template = template.source
+    model.generation_config = GenerationConfig(
+        bos_token_id=tokenizer.hf.bos_token_id,
+        eos_token_id=template.stop_ids,
+        pad_token_id=tokenizer.eot_token,
+    )
+    for part in (model.config, model.generation_config, tokenizer.hf):
+        part.save_pretrained(folder)

@@ -1,0 +1,224 @@
+"""Turns a prompt and its reply into token ids, and knows which of them are learned.
+
+A template is rendered once for each sequence of roles, with numbered slots in place of the texts.
+Control tokens are taken from the rendered frame alone. So what a user typed can never become one,
+and the mask follows from the slots, with no search for token ids.
+"""
+
+import re
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import jinja2
+
+from support.errors import UserError, first_line
+from support.lm.tokenizer import Tokenizer
+from support.rows.records import Prompt, Record, Turn
+from support.settings import TemplateName
+
+CHATML_MARKERS = ("<|im_start|>", "<|im_end|>")
+
+# In the form that Hugging Face tokenizers store, so that a checkpoint carries its template.
+SOURCES = {
+    "instruction": (
+        "{% for m in messages %}"
+        "{% if m.role == 'system' %}{{ m.content + '\\n\\n' }}"
+        "{% elif m.role == 'user' %}{{ '### Instruction:\\n' + m.content + '\\n\\n' }}"
+        "{% else %}{{ '### Response:\\n' + m.content + eos_token }}"
+        "{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '### Response:\\n' }}{% endif %}"
+    ),
+    "chatml": (
+        "{% for m in messages %}"
+        "{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}"
+        "{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+    ),
+    "none": (
+        "{% for m in messages %}{{ m.content }}"
+        "{% if m.role == 'system' %}{{ '\\n\\n' }}"
+        "{% elif m.role == 'assistant' %}{{ eos_token }}"
+        "{% endif %}{% endfor %}"
+    ),
+}
+
+# A slot has an em space on each side. Where they vanish, the template trims its texts.
+_SLOT = re.compile("(\u2003?\ue000\\d+\ue000\u2003?)")
+
+
+class _Slot(NamedTuple):
+    turn: int
+    trimmed: bool
+
+
+_Frame = list[str | int | _Slot]  # fixed text, a control token, or the text of a turn
+
+
+def _text_of(part: str | int | _Slot, turns: Sequence[Turn]) -> str:
+    if isinstance(part, _Slot):
+        return turns[part.turn].text.strip() if part.trimmed else turns[part.turn].text
+    return str(part)
+
+
+class Template:
+    def __init__(self, name: TemplateName, tokenizer: Tokenizer) -> None:
+        self.name = name
+        self.tokenizer = tokenizer.with_controls(CHATML_MARKERS) if name == "chatml" else tokenizer
+        self.new_ids = range(tokenizer.n_vocab, self.tokenizer.n_vocab)
+        if name == "model" and not has_chat_template(tokenizer):
+            raise UserError("The model has no chat template. Use --template chatml or instruction.")
+        self.source = "{{ bos_token }}" * len(tokenizer.start_ids) + SOURCES.get(name, "")
+        self._frames: dict[tuple[tuple[str, ...], bool], _Frame] = {}
+
+        # What follows a reply, up to the first control token, is its end marker.
+        frame = self._frame(("user", "assistant"), ready_to_reply=False)
+        slot = next(p for p in frame if isinstance(p, _Slot) and p.turn == 1)
+        after = frame[frame.index(slot) + 1 :]
+        size = next((i + 1 for i, part in enumerate(after) if isinstance(part, int)), 0)
+        # Some templates write more before a reply than they give the model as its cue to reply,
+        # such as a space. The model must write that itself, so it is learned with the reply.
+        cue, before = self._frame(("user",), ready_to_reply=True)[-1], frame[frame.index(slot) - 1]
+        cue = cue if isinstance(cue, str) else ""
+        has_lead = isinstance(before, str) and before.startswith(cue)
+        self._lead = str(before).removeprefix(cue) if has_lead else ""
+        self._trims_replies = slot.trimmed
+        self._end_parts = after[:size]
+        self.end_ids = self._encode(self._end_parts) or [tokenizer.eot_token]
+        self.closing_ids = self._encode(after[size:])  # after the last reply; not learned
+        stops = [self.end_ids[-1], tokenizer.eot_token, tokenizer.controls.get(CHATML_MARKERS[1])]
+        self.stop_ids = [token for token in dict.fromkeys(stops) if token is not None]
+
+    def encode_prompt(self, prompt: Prompt) -> list[int]:
+        """The ids that come before a reply, in training and in generation alike."""
+        return self.encode_context(prompt)[0]
+
+    def encode_context(self, prompt: Prompt) -> tuple[list[int], list[bool]]:
+        """A prompt's ids, and which of them are earlier replies of a conversation."""
+        ids: list[int] = []
+        learned: list[bool] = []
+        if isinstance(prompt, str):
+            ids = self.tokenizer.start_ids + self.tokenizer.encode(prompt)
+        else:
+            frame = self._frame(tuple(turn.role for turn in prompt), ready_to_reply=True)
+            start = 0
+            for index, part in enumerate(frame):
+                if isinstance(part, _Slot) and prompt[part.turn].role == "assistant":
+                    turn = prompt[part.turn]
+                    parts, lead = frame[start:index], ""
+                    if parts and isinstance(parts[-1], str) and parts[-1].endswith(self._lead):
+                        parts[-1], lead = parts[-1].removesuffix(self._lead), self._lead
+                    ids += self._encode(parts, prompt, first=not ids)
+                    learned += [False] * (len(ids) - len(learned))
+                    ids += self._encode_turn(lead, turn.text)
+                    learned += [not turn.muted] * (len(ids) - len(learned))
+                    start = index + 1
+                    if frame[start : start + len(self._end_parts)] == self._end_parts:
+                        start += len(self._end_parts)
+            ids += self._encode(frame[start:], prompt, first=not ids)
+        ids = ids or [self.tokenizer.eot_token]  # a first token needs one to be predicted from
+        return ids, learned + [False] * (len(ids) - len(learned))
+
+    def encode_reply(self, text: str, after: Prompt = ()) -> list[int]:
+        """A reply and its end marker. After a verbatim prompt that is the plain end token."""
+        if isinstance(after, str):
+            return [*self._encode([text], first=not after), self.tokenizer.eot_token]
+        return self._encode_turn(self._lead, text)
+
+    def _encode_turn(self, lead: str, text: str) -> list[int]:
+        return self._encode([lead, text.strip() if self._trims_replies else text]) + self.end_ids
+
+    def check_ids(self, record: Record) -> list[int]:
+        """The ids of a row that came as tokens, if this vocabulary has them all."""
+        ids = record.ids[0] if record.ids else []
+        if max(ids) >= self.tokenizer.n_vocab:
+            raise UserError(
+                f"The data, line {record.line}: token {max(ids)} is not in this vocabulary. "
+                "Pass the --model and --template that the file was exported with."
+            )
+        return ids
+
+    def decode_reply(self, ids: Sequence[int], after: Prompt = ()) -> str:
+        ids = ids[:-1] if self.has_stopped(ids) else ids
+        # Some tokenizers drop the space before a text's first word, but a continuation needs it.
+        word = self.tokenizer.encode("a")
+        text = self.tokenizer.decode([*word, *ids])[len(self.tokenizer.decode(word)) :]
+        return text if isinstance(after, str) else text.removeprefix(self._lead)
+
+    def spells(self, ids: Sequence[int], text: str, after: Prompt) -> bool:
+        """Whether saved ids still stand for `text`: it may be edited, or the model another."""
+        known = bool(ids) and max(ids) < self.tokenizer.n_vocab
+        return known and self.decode_reply(ids, after) == text
+
+    def has_stopped(self, ids: Sequence[int]) -> bool:
+        return bool(ids) and ids[-1] in self.stop_ids
+
+    def _encode(self, parts: _Frame, turns: Sequence[Turn] = (), first: bool = False) -> list[int]:
+        """Text between two control tokens is encoded in one piece, as Hugging Face does it."""
+        ids: list[int] = []
+        for is_control, run in groupby(parts, key=lambda part: isinstance(part, int)):
+            if is_control:
+                ids += [part for part in run if isinstance(part, int)]
+            elif text := "".join(_text_of(part, turns) for part in run):
+                if first and not ids:
+                    ids += self.tokenizer.encode(text)
+                else:
+                    ids += self.tokenizer.encode_within(text, after_control=bool(ids))
+        return ids
+
+    def _frame(self, roles: tuple[str, ...], ready_to_reply: bool) -> _Frame:
+        if (roles, ready_to_reply) not in self._frames:
+            frame: _Frame = []
+            for index, piece in enumerate(_SLOT.split(self._render(roles, ready_to_reply))):
+                if index % 2:
+                    frame.append(_Slot(int(piece.strip("\u2003\ue000")), piece[0] != "\u2003"))
+                else:
+                    parts = self.tokenizer.split_at_controls(piece)
+                    frame += [self.tokenizer.controls.get(part, part) for part in parts if part]
+            filled = {part.turn for part in frame if isinstance(part, _Slot)}
+            if lost := [role for index, role in enumerate(roles) if index not in filled]:
+                raise UserError(
+                    f"The model's chat template leaves out a {lost[0]} turn. Use --template chatml."
+                )
+            self._frames[roles, ready_to_reply] = frame
+        return self._frames[roles, ready_to_reply]
+
+    def _render(self, roles: tuple[str, ...], ready_to_reply: bool) -> str:
+        messages = [
+            {"role": role, "content": f"\u2003\ue000{index}\ue000\u2003"}
+            for index, role in enumerate(roles)
+        ]
+        if self.name != "model":
+            return jinja2.Template(self.source).render(
+                messages=messages,
+                add_generation_prompt=ready_to_reply,
+                bos_token=self.tokenizer.decode(self.tokenizer.start_ids),
+                eos_token=self.tokenizer.decode([self.tokenizer.eot_token]),
+            )
+        try:  # transformers renders a model's template in Jinja's sandbox
+            return self.tokenizer.hf.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=ready_to_reply
+            )
+        except (jinja2.TemplateError, ValueError, TypeError) as error:
+            raise UserError(
+                f"The model's chat template refuses the turns [{', '.join(roles[:8])}] "
+                f"({first_line(error)}). Use --template chatml."
+            ) from None
+
+
+def has_chat_template(tokenizer: Tokenizer) -> bool:
+    return bool(getattr(tokenizer.hf, "chat_template", None))
+
+
+def default_template(tokenizer: Tokenizer, records: Sequence[Record] = ()) -> TemplateName:
+    """The template for a model that no run of ours has given one."""
+    if records and all(isinstance(r.prompt, str) and r.kind != "tokens" for r in records):
+        return "none"
+    if has_chat_template(tokenizer):
+        return "model"
+    several_turns = any(
+        sum(turn.role != "system" for turn in record.prompt) > 1
+        for record in records
+        if not isinstance(record.prompt, str)
+    )
+    return "chatml" if several_turns else "instruction"

@@ -1,0 +1,175 @@
+"""What pretraining does first: read the text, choose the tokens, and hold out the end."""
+
+import hashlib
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from support.console import count, excerpt, heading, say
+from support.errors import UserError
+from support.history.overwriting import check_output_dir
+from support.history.recipe import fingerprint
+from support.history.run_file import Run, read_run
+from support.lm.templates import Template
+from support.lm.tokenizer import Tokenizer, character_tokenizer, read_tokenizer
+from support.pretraining.settings import TextSettings, with_defaults
+from support.pretraining.token_files import END, Pieces, text_pieces, token_stream
+from support.pretraining.windows import Windows
+from support.rows.files import is_table
+from support.rows.reading import read_data_file
+from support.rows.records import Record, prompt_text
+from support.settings import GPT2
+from support.training.data import Prepared, check_characters, split_rows
+
+ROW_FILES = (".jsonl", ".json", ".csv", ".tsv")
+_TOKEN_FILE = re.compile(r"tokens-[0-9a-f]{16}\.bin")
+
+Settings = TypeVar("Settings", bound=TextSettings)
+
+
+@dataclass(kw_only=True)
+class Corpus(Prepared[Settings]):
+    train: Windows
+    held_out: Windows
+    trained_on: list[str]  # keys of rows, if the text came from rows
+
+    @property
+    def opening(self) -> list[int]:
+        return self.train.tokens[: 14 if self.template.tokenizer.characters else 4].tolist()
+
+
+@dataclass
+class _Text:
+    path: Path
+    pieces: Callable[[], Pieces]  # each call starts again
+    rows: list[Record]
+
+    def __post_init__(self) -> None:
+        digest, self.characters = hashlib.sha256(), set[str]()
+        for piece in self.pieces():
+            digest.update(b"\0" if piece is END else piece.encode())
+            self.characters.update(piece or "")
+        self.fingerprint = digest.hexdigest()
+        if not "".join(self.characters).strip():
+            raise UserError(f"{self.path} is empty. Give it some text.")
+
+
+def prepare_text(given: Settings) -> Corpus[Settings]:
+    settings = with_defaults(given)
+    check_output_dir(settings)
+    parent = read_run(settings.model) if settings.model else None
+    texts = _read(settings, parent)
+    tokenizer = _choose_tokenizer(settings, texts)
+    names = [fingerprint([text.fingerprint, tokenizer.fingerprint]) for text in texts]
+    files = [(settings.tokens_dir or settings.output_dir) / f"tokens-{name}.bin" for name in names]
+    streams = [token_stream(t.pieces(), tokenizer, f) for t, f in zip(texts, files, strict=True)]
+    if len(streams) == 1:
+        share = 0 if texts[0].rows else settings.val_fraction or 0
+        streams = np.split(streams[0], [len(streams[0]) - math.ceil(share * len(streams[0]))])
+    train, held_out = (Windows(stream, settings.block_size) for stream in streams)
+    _check_length(texts[0].path, train, "to train on", "")
+    if len(held_out.tokens):
+        _check_length(texts[-1].path, held_out, "held out", " or pass --val-fraction 0,")
+    for file in settings.output_dir.glob("tokens-*.bin") if not settings.tokens_dir else ():
+        if _TOKEN_FILE.fullmatch(file.name) and file not in files:  # of another text or tokenizer
+            file.unlink(missing_ok=True)
+
+    say(
+        f"{texts[0].path.name}: {count(len(train.tokens), 'token')} to train on, "
+        f"{len(held_out.tokens):,} held out. The vocabulary has {tokenizer.n_vocab:,}, so guessing "
+        f"costs ln {tokenizer.n_vocab:,} = {math.log(tokenizer.n_vocab):.3f}."
+    )
+    if len(held_out) > settings.eval_windows:
+        say(f"A check scores {settings.eval_windows:,} of the {len(held_out):,} held-out windows.")
+    held_out_id = fingerprint([texts[-1].fingerprint, len(held_out.tokens)])
+    return Corpus(
+        settings=replace(settings, tokenizer="char" if tokenizer.characters else "bpe"),
+        template=Template("none", tokenizer),
+        parent=parent,
+        fingerprint=texts[0].fingerprint,
+        held_out_keys=sorted({row.key for text in texts[1:] for row in text.rows}),
+        held_out_fingerprint=held_out_id if len(held_out) else "",
+        train=train,
+        held_out=held_out,
+        trained_on=[row.key for row in texts[0].rows],
+    )
+
+
+def show_batch(text: Corpus[Settings]) -> None:
+    batch, time = text.settings.batch_size, text.settings.block_size
+    heading(f"A batch is {batch} windows of {time} + 1 tokens. The text's first window begins:")
+    window = text.train.read([0])[0, :9].tolist()
+    for name, ids in (("inputs", window[:-1]), ("targets", window[1:])):
+        pieces = [text.template.tokenizer.decode([token]) for token in ids]
+        say(f"{name:<9}{ids}  {excerpt('|'.join(pieces))}")
+    say()
+
+
+def _read(settings: TextSettings, parent: Run | None) -> list[_Text]:
+    """The text to train on, and then the held-out text if it is another."""
+    paths = [path for path in (settings.data, settings.val_data) if path]
+    has_columns = any(value for name, value in vars(settings).items() if name.endswith("_column"))
+    kinds = {has_columns or _has_rows(path) for path in paths}
+    if len(kinds) > 1:
+        raise UserError("One of --data and --val-data has rows, and one plain text. Use one kind.")
+    if kinds == {False}:
+        texts = [_Text(path, partial(text_pieces, path), []) for path in paths]
+        if len({text.fingerprint for text in texts}) < len(texts):
+            raise UserError(
+                "--val-data is the same text as --data. Give another, or drop the flag."
+            )
+        return texts
+    # Rows are held out as SFT will hold them out, so that it is not tested on what was seen here.
+    file = read_data_file(paths[0], settings)
+    file.describe()
+    sides = split_rows(file, settings, parent)
+    return [
+        _Text(path, partial(_row_pieces, path, rows), rows)
+        for path, rows in zip((paths[0], paths[-1]), sides, strict=True)
+        if rows
+    ]
+
+
+def _has_rows(path: Path) -> bool:
+    return path.suffix.lower() in ROW_FILES or is_table(path, next(text_pieces(path)))
+
+
+def _row_pieces(path: Path, rows: list[Record]) -> Iterator[str | None]:
+    for row in rows:
+        if row.kind == "tokens":
+            raise UserError(f"{path}, line {row.line}: this row has ids, not text. Pass the text.")
+        yield prompt_text(row.prompt) + "\n" * (not isinstance(row.prompt, str)) + row.reply
+        yield END
+
+
+def _choose_tokenizer(settings: TextSettings, texts: list[_Text]) -> Tokenizer:
+    if not settings.model:
+        if settings.tokenizer == "bpe":
+            return read_tokenizer(GPT2)
+        return character_tokenizer(set().union(*(text.characters for text in texts)))
+    tokenizer = read_tokenizer(settings.model)
+    if settings.tokenizer == ("bpe" if tokenizer.characters else "char"):
+        raise UserError(f"{settings.model} keeps its own tokenizer. Drop --tokenizer.")
+    for text in texts:
+        check_characters(text.path, text.rows, tokenizer)
+        if tokenizer.characters and not text.characters <= tokenizer.characters:
+            line = 1
+            for piece in text_pieces(text.path):
+                for number, part in enumerate(piece.split("\n"), start=line):
+                    tokenizer.check_characters(part, f"{text.path}, line {number}: ")
+                line += piece.count("\n")
+    return tokenizer
+
+
+def _check_length(path: Path, windows: Windows, role: str, remedy: str) -> None:
+    if not len(windows):
+        raise UserError(
+            f"{path} gives {count(len(windows.tokens), 'token')} {role}, but one window takes "
+            f"{windows.block_size + 1}. Add text,{remedy} or lower --block-size."
+        )

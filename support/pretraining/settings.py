@@ -1,0 +1,96 @@
+"""Pretraining's settings, and the defaults that depend on whether there is a --model."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from support.errors import UserError
+from support.pretraining.gpt_files import read_sizes
+from support.rows.reading import SHIPPED_DATA, find_data
+from support.settings import PRETRAIN_DIR, TrainSettings, flag
+from support.training.data import VAL_FRACTION
+
+_USUAL_SIZES = {"n_layer": 4, "n_head": 4, "n_embd": 128, "block_size": 64}
+
+
+@dataclass(kw_only=True)
+class TextSettings(TrainSettings):
+    max_length: ClassVar[None] = None  # type: ignore[misc]
+    template: ClassVar[None] = None  # type: ignore[misc]
+    lora_rank: ClassVar[int] = 0  # type: ignore[misc]
+    gradient_checkpointing: ClassVar[bool] = False  # type: ignore[misc]
+    load_in_4bit: ClassVar[bool] = False  # type: ignore[misc]
+    can_shard = False
+
+    data: Path | None = None
+    """Plain text, or a file of rows whose text is joined. By default the shipped rows."""
+    val_fraction: float | None = None
+    """Share of the text to hold out, from its end; 0 trains on all. By default 0.1."""
+    model: str | None = None
+    """Go on from this GPT-2, with its size and tokenizer, in place of random weights."""
+    tokenizer: Literal["char", "bpe"] | None = None
+    """A token for each character, or GPT-2's 50,257 pieces of words. By default char."""
+    n_layer: int | None = None
+    """Depth: the number of blocks. By default 4."""
+    n_head: int | None = None
+    """Attention heads in a block. They share out the width. By default 4."""
+    n_embd: int | None = None
+    """Width: how many numbers stand for a token. By default 128."""
+    block_size: int | None = None
+    """Context: the tokens in a window. By default 64."""
+    output_dir: Path = PRETRAIN_DIR
+    """Where the trained model goes."""
+    tokens_dir: Path | None = None
+    """Where the tokenized text is kept, so that runs can share it. By default --output-dir."""
+    max_steps: int | None = None
+    """Optimizer steps. By default 2,000, or 60 with --model."""
+    epochs: float | None = None  # type: ignore[assignment]
+    """Passes over the text, in place of --max-steps."""
+    batch_size: int = 12
+    """Windows in one forward pass of one process."""
+    warmup_steps: int | None = None
+    """Steps over which the learning rate climbs to its peak. By default a tenth of the run."""
+    weight_decay: float = 0.1
+    """AdamW's pull of the weight matrices towards zero."""
+    log_every: int = 100
+    """Steps between lines of metrics."""
+    eval_windows: int | None = None
+    """Most held-out windows to score in a check. By default 2,048, or 128 with --model."""
+
+
+def _sizes(settings: TextSettings) -> dict[str, Any]:
+    given = {name: size for name in _USUAL_SIZES if (size := getattr(settings, name))}
+    if not settings.model:
+        sizes = _USUAL_SIZES | given
+        if sizes["n_embd"] % sizes["n_head"]:
+            raise UserError(
+                f"--n-head {sizes['n_head']} cannot share out --n-embd {sizes['n_embd']} evenly. "
+                "Make the width a multiple of the heads."
+            )
+        return sizes
+    own = read_sizes(settings.model)
+    block_size = given.pop("block_size", min(own["block_size"], _USUAL_SIZES["block_size"]))
+    if block_size > own["block_size"]:
+        raise UserError(
+            f"--block-size is {block_size}, but {settings.model} reads {own['block_size']} tokens. "
+            "Lower it."
+        )
+    for name, size in given.items():
+        if size != own[name]:
+            raise UserError(f"{settings.model} has {flag(name)} {own[name]}. Drop that flag.")
+    return {name: own[name] for name in _USUAL_SIZES} | {"block_size": block_size}
+
+
+def with_defaults(settings: TextSettings) -> Any:
+    settings = replace(settings, **_sizes(settings))
+    steps, windows = (60, 128) if settings.model else (2000, 2048)
+    usual_share = None if settings.val_data else VAL_FRACTION
+    return replace(
+        settings,
+        data=find_data(settings.data or SHIPPED_DATA).resolve(),
+        val_data=find_data(settings.val_data).resolve() if settings.val_data else None,
+        val_fraction=usual_share if settings.val_fraction is None else settings.val_fraction,
+        max_steps=settings.max_steps or (None if settings.epochs else steps),
+        learning_rate=settings.peak_rate,
+        eval_windows=settings.eval_windows or windows,
+    )

@@ -1,0 +1,91 @@
+"""Shows what a data file will teach, before anything trains on it."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from rich.text import Text
+
+from support.console import console, count, say, visible, warn
+from support.errors import UserError
+from support.lm.tokenizer import Tokenizer
+from support.rows.records import IGNORE, Record, prompt_text
+
+# Control codes, the no-break and zero-width spaces, and an accent stored apart from its letter.
+_UNSEEN = re.compile("[\x00-\x08\x0e-\x1f\xa0\u200b\ufeff\u0300-\u036f]")
+_CUTS = {
+    "prompt": "the prompt leaves the reply no room, so it loses its start",
+    "reply": "the reply is cut short, and gets no end token",
+    "windows": "the text is split into consecutive windows, and nothing is lost",
+}
+
+
+def show_mask(input_ids: Sequence[int], labels: Sequence[int], tokenizer: Tokenizer) -> None:
+    """Learned tokens are green and in [brackets]; a dot parts the others."""
+    text = Text()
+    for end, piece in tokenizer.pieces(input_ids):
+        shown = visible(piece).replace("\n", "\\n").replace("\t", "\\t")
+        if labels[end - 1] == IGNORE:
+            text.append(shown + ("·" if console.encoding.startswith("utf") else "|"), "dim")
+        else:
+            text.append(f"[{shown}]", "bold green")
+        text.append("\n" * piece.endswith("\n"))
+    console.print(text, soft_wrap=True)
+
+
+def show_lengths(lengths: Sequence[int], learned: int) -> None:
+    ordered = sorted(lengths)
+    shares = {"shortest": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "longest": 1}
+    spread = (f"{name} {ordered[round(at * (len(ordered) - 1))]:,}" for name, at in shares.items())
+    say(f"Tokens in a row, before any cut: {', '.join(spread)}.")
+    say(f"{count(sum(ordered), 'token')} in all; {learned:,} are learned.")
+
+
+def report_cuts(cuts: Counter[str], max_length: int, noun: str = "row") -> None:
+    for cut, effect in _CUTS.items():
+        if cuts[cut]:
+            warn(f"in {count(cuts[cut], noun)}, at --max-length {max_length}, {effect}.")
+
+
+def show_oddities(records: Sequence[Record], tokenizer: Tokenizer) -> None:
+    rows = Counter((r.prompt, r.reply, r.rejected, str(r.ids)) for r in records)
+    prompts = {record.key for record in records}
+    say(
+        f"Duplicates: {count(len(records) - len(rows), 'row')} equal to an earlier one, "
+        f"{len(records) - len(prompts):,} with an earlier one's prompt."
+    )
+    spaced = [r.line for r in records if r.kind == "reply" and r.reply != r.reply.strip()]
+    if spaced:
+        warn(
+            f"in {count(len(spaced), 'row')} (first on line {spaced[0]}) the reply starts or ends "
+            "with white space, which is learned as it stands."
+        )
+    texts = [(r.line, prompt_text(r.prompt) + r.reply) for r in records]
+    if unseen := [(line, found[0]) for line, text in texts if (found := _UNSEEN.search(text))]:
+        warn(
+            f"in {count(len(unseen), 'row')} (first on line {unseen[0][0]}) a character that is "
+            f"hard to see, such as U+{ord(unseen[0][1]):04X}, changes the tokens. It is kept."
+        )
+    if typed := [line for line, text in texts if any(name in text for name in tokenizer.controls)]:
+        warn(
+            f"in {count(len(typed), 'row')} (first on line {typed[0]}) a control token is typed "
+            "out. It stays ordinary text."
+        )
+
+
+def export(
+    examples: Iterable[tuple[Sequence[int], Sequence[int]]], path: Path, source: Path
+) -> None:
+    if path.is_file():  # only an earlier export may be replaced
+        with path.open("rb") as earlier:
+            if path.samefile(source) or earlier.read(12) not in (b"", b'{"input_ids"'):
+                raise UserError(
+                    f"--export would overwrite the data in {path}. Choose another name."
+                )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", encoding="utf-8") as file:
+        for input_ids, labels in examples:
+            file.write(json.dumps({"input_ids": list(input_ids), "labels": list(labels)}) + "\n")
+    say(f"Wrote the examples, unshifted, to {path}.")

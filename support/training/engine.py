@@ -1,0 +1,166 @@
+"""Hugging Face accelerate, set up so that one loop serves one process or many.
+
+With one process each method is the plain PyTorch call of the same name. With several, each takes
+its share of a step's batches, and their gradients and figures are added up.
+"""
+
+import atexit
+import logging
+import math
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from support.console import progress_bar
+from support.errors import UserError
+from support.fast.packing import Relay
+from support.lm.devices import Machine, set_up_machine
+from support.lm.models import Model
+from support.settings import TrainSettings
+
+Batch = TypeVar("Batch")
+Result = TypeVar("Result")
+
+
+class Engine:
+    def __init__(self, settings: TrainSettings) -> None:
+        # LoRA has no large gradients to make again, and is chosen to save memory.
+        machine = set_up_machine(settings, spare_memory=bool(settings.lora_rank))
+        self.settings = settings
+        self.accelerator = _start_accelerate(machine, settings)
+        self.processes: int = self.accelerator.num_processes
+        self.is_main: bool = self.accelerator.is_main_process
+        kind = self.accelerator.distributed_type.value
+        self.sharding = {"FSDP": "FSDP", "DEEPSPEED": "DeepSpeed"}.get(kind)
+        if os.environ.get("ACCELERATE_USE_FSDP") == "true" and not self.sharding:
+            raise UserError("accelerate runs FSDP only on GPUs. Launch without its config file.")
+        if self.sharding and not settings.can_shard:
+            raise UserError(
+                f"This script does not run under {self.sharding}. Launch with torchrun."
+            )
+        if self.sharding and settings.load_in_4bit:
+            raise UserError(f"--load-in-4bit does not work with {self.sharding}. Drop one.")
+        if self.accelerator.use_distributed:
+            machine = Machine(self.accelerator.device, machine.bf16, machine.fp16)
+        self.machine, self.autocast = machine, machine.autocast
+        self.model: Model = None  # as it is underneath any wrapper
+        self._wrapped: Model = None
+        self._is_filler = False
+        self.ready_at = time.perf_counter()
+
+    def prepare(self, model: Model, optimizer: Any) -> tuple[Model, Any]:
+        """Wrap both as the launcher asked: in DDP, FSDP, DeepSpeed, or not at all."""
+        self.model = model
+        if self.accelerator.use_distributed and not self.sharding:
+            model = Relay(model)
+        self._wrapped, optimizer = self.accelerator.prepare(model, optimizer)
+        self.ready_at = time.perf_counter()  # a run's clock leaves out the loading
+        return self._wrapped, optimizer
+
+    def my_batches(self, batches: Sequence[Batch]) -> Iterator[Batch]:
+        """This process's share. All must call the model equally often, so one that runs short
+        repeats a batch, and `backward` and `add` then give it no weight."""
+        for start in range(0, len(batches), self.processes):
+            index = start + self.accelerator.process_index
+            self._is_filler = index >= len(batches)
+            is_last = self.accelerator.sync_gradients = start + self.processes >= len(batches)
+            wait = not (is_last or self.sharding)  # DDP need only exchange a step's final sum
+            with self.accelerator.no_sync(self._wrapped) if wait else nullcontext():
+                yield batches[start if self._is_filler else index]
+
+    def backward(self, loss: Tensor) -> None:
+        """The wrappers average gradients over processes. Ours are shares, and must add up."""
+        weight = self.processes * (self.settings.grad_accum if self.sharding == "DeepSpeed" else 1)
+        self.accelerator.backward(loss * (0 if self._is_filler else weight))
+
+    def clip_grad_norm_(self, limit: float) -> float:
+        """Returns the norm before clipping, with any fp16 loss scale taken out."""
+        return float(self.accelerator.clip_grad_norm_(self._wrapped.parameters(), limit))
+
+    def add(self, totals: dict[str, float], figures: dict[str, float], share: float = 1) -> None:
+        """Add this batch's figures to `totals`, with those of the other processes' batches."""
+        own = [0.0 if self._is_filler else share * value for value in figures.values()]
+        for name, value in zip(figures, self.sum(own), strict=True):
+            totals[name] = totals.get(name, 0.0) + value
+
+    def sum(self, values: list[float]) -> list[float]:
+        """Each value, added up over the processes."""
+        if self.processes == 1:
+            return values
+        own = torch.tensor(values, dtype=torch.float64, device=self.accelerator.device)
+        return self.accelerator.reduce(own, "sum").tolist()
+
+    def map(
+        self, function: Callable[[Batch], Result], batches: Sequence[Batch], title: str
+    ) -> list[Result]:
+        """function(batch) for every batch, with the work shared out. All get every result."""
+        with progress_bar() as bar:
+            turns = math.ceil(len(batches) / self.processes)
+            mine = bar.track(self.my_batches(batches), turns, description=title)
+            own = [function(batch) for batch in mine]
+        in_turns = zip(*self._gather(own), strict=True)
+        return [result for turn in in_turns for result in turn][: len(batches)]
+
+    def from_main(self, value: Result) -> Result:
+        """The main process's value, on every process."""
+        return self._gather(value if self.is_main else None)[0]
+
+    def gather_weights(self) -> dict[str, Tensor]:
+        """Every weight, whole, on the main process. All processes must call this."""
+        if self.sharding:
+            return self.accelerator.get_state_dict(self._wrapped)
+        return dict(self.model.named_parameters())
+
+    def _gather(self, value: Any) -> list[Any]:
+        from accelerate.utils import gather_object
+
+        return gather_object([value]) if self.processes > 1 else [value]
+
+
+def _start_accelerate(machine: Machine, settings: TrainSettings) -> Any:
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState, GradientState, PartialState
+
+    # Its settings are global, and an earlier run in this process may have had others.
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    logging.getLogger("accelerate").setLevel(logging.ERROR)
+    deepspeed = os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true"
+    if machine.device.type == "cpu":  # else DeepSpeed's processes would each think itself alone
+        PartialState(cpu=True)
+    if os.environ.get("ACCELERATE_USE_FSDP") == "true":  # a sharded save would hold a pickle
+        os.environ["FSDP_STATE_DICT_TYPE"] = "FULL_STATE_DICT"
+    # Machine.autocast does bf16, except under DeepSpeed, which turns autocast off.
+    precision = "fp16" if machine.fp16 else "bf16" if machine.bf16 and deepspeed else "no"
+    accelerator = Accelerator(
+        cpu=machine.device.type != "cuda" and not (deepspeed or machine.fp16),
+        device_placement=False,
+        mixed_precision=precision,
+        log_with=settings.report_to,
+        project_dir=settings.output_dir / "logs",
+    )
+    accelerator.gradient_accumulation_steps = 1  # the loops weigh each batch themselves
+    if deepspeed:  # it clips and steps inside its backward call, so it must be told how
+        accelerator.state.deepspeed_plugin.deepspeed_config.update(
+            train_micro_batch_size_per_gpu=settings.batch_size,
+            gradient_accumulation_steps=settings.grad_accum,
+            gradient_clipping=settings.grad_clip,
+        )
+        from transformers.integrations import unset_hf_deepspeed_config
+
+        unset_hf_deepspeed_config()  # else every from_pretrained shards, and waits for all ranks
+        warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
+    if accelerator.use_distributed:
+        atexit.register(_leave_process_group)
+    return accelerator
+
+
+def _leave_process_group() -> None:
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

@@ -1,0 +1,151 @@
+"""What surrounds a training loop: its device, its log, its saves, and the folder that it fills.
+
+A run writes into a draft folder. An earlier checkpoint stays whole until the new one is complete.
+"""
+
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from torch.optim.lr_scheduler import LambdaLR
+
+from support.atomic import DRAFT, FINISHED, file_names, move_finished_run_up, seal, writing_to
+from support.console import say
+from support.drawing.curves import plot_run
+from support.history.overwriting import check_output_dir
+from support.history.run_file import Run
+from support.lm.hub import full_name
+from support.lm.models import Model, load_model, save_model
+from support.settings import TrainSettings
+from support.training.data import Prepared
+from support.training.engine import Engine
+from support.training.metrics_log import RunLog
+from support.training.resume import Saves
+from support.training.signals import deferred_signals
+from support.training.trainable import whole_model
+
+Step = TypeVar("Step")
+_Read = TypeVar("_Read", bound=Prepared[Any], covariant=True)
+_Input = TypeVar("_Input", bound=Prepared[Any])
+_Settings = TypeVar("_Settings", bound=TrainSettings)
+
+
+@dataclass(frozen=True)
+class Method:
+    """All that the plumbing knows of a training script."""
+
+    name: str  # for run.json
+    plot: str = "loss.png"  # the file for its curves
+    shown: tuple[str, ...] = ("loss",)  # the metrics to print; all of them are logged
+    files: tuple[str, ...] = ()  # what the script itself writes into job.folder
+    has_reference: bool = False  # evaluation then measures from the model that it started from
+    makes_base_model: bool = False  # later steps then take neither its data nor its template
+
+
+@dataclass
+class Job(Generic[_Read]):
+    method: str
+    data: _Read
+    engine: Engine
+    saves: Saves
+    log: RunLog
+    folder: Path  # the draft
+    about: Method = Method("")
+
+    @property
+    def settings(self: "Job[Prepared[_Settings]]") -> _Settings:
+        return self.data.settings
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether --resume found nothing left to do."""
+        return self.saves.is_finished
+
+    @property
+    def starts_afresh(self) -> bool:
+        return not self.saves.resumed
+
+    def start_or_resume(self, total_steps: int, scheduler: LambdaLR) -> int:
+        """Returns the first step to take. From here on, Ctrl-C waits for `save_if_due`."""
+        return self.saves.start_or_resume(total_steps, scheduler, self.log)
+
+    def save_if_due(self, step: int) -> None:
+        """For --save-every, --keep-best, Ctrl-C or SIGTERM. After a signal it raises Stopped."""
+        self.saves.save_if_due(step)
+
+    def steps(self, plan: Sequence[Step], scheduler: LambdaLR) -> Iterator[tuple[int, Step]]:
+        """Those two calls as one iterator, for scripts of earlier releases."""
+        for numbered in self.saves.resumable(plan, scheduler, self.log):
+            yield numbered
+            self.log.warn_if_sunk("chosen_logp")
+
+    def finished_model(self) -> Model:
+        folder, template = self.data.settings.output_dir, self.data.template
+        return load_model(folder, template, self.engine.machine, quiet=True)
+
+
+@contextmanager
+def start_job(method: Method, data: _Input) -> Iterator[Job[_Input]]:
+    engine, draft = Engine(data.settings), data.settings.output_dir / DRAFT
+    saves, log = Saves(method.name, data, engine), RunLog(draft, engine, method.shown)
+    job = Job(method.name, data, engine, saves, log, draft, method)
+    if job.is_finished:
+        say(f"The run in {draft.parent} has already finished.")
+        yield job
+        return
+    check_output_dir(data.settings, (method.plot, *method.files))
+    if engine.is_main:
+        shutil.rmtree(draft, ignore_errors=True)  # left by a run that was killed
+        draft.mkdir(parents=True)
+    try:
+        with saves.while_training:
+            yield job
+    finally:
+        if engine.is_main:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def finish(job: Job[Any], trained_on: Iterable[str]) -> Model:
+    """Save the last model or the best, its plots and run.json. Returns it, adapters merged."""
+    engine, draft, folder = job.engine, job.folder, job.folder.parent
+    plot = job.about.plot
+    job.saves.end_training()
+    with deferred_signals():  # stopping now would throw the whole run away
+        with writing_to(folder):
+            model = whole_model(job.data, engine, draft)
+            if engine.is_main:
+                save_model(model, job.data.template, draft)
+                run = _describe(job, set(trained_on))
+                plot_run(run, job.log.lines).savefig(draft / plot)
+                run.write(draft, files=file_names(draft))
+                seal(draft, folder / FINISHED)
+        if engine.is_main:
+            move_finished_run_up(folder)
+            job.saves.tidy_up()
+        engine.accelerator.wait_for_everyone()
+    say(f"\nSaved the model, metrics.jsonl and {plot} in {folder}.")
+    return model
+
+
+def _describe(job: Job[Any], trained_on: set[str]) -> Run:
+    data, log, earlier = job.data, job.log, job.data.parent
+    parent = full_name(data.settings.model) if data.settings.model else ""
+    return Run(
+        method=job.method,
+        parent=parent,
+        parent_id=earlier.id if earlier else "",
+        base=earlier.base if earlier and earlier.is_post_training else parent,
+        template=data.template.name,
+        settings=asdict(data.settings),
+        recipe=job.saves.recipe,
+        step=(data.settings.keep_best and log.best_step) or log.step,
+        data_fingerprint=data.fingerprint,
+        held_out=data.held_out_keys,
+        trained_on=sorted(trained_on.union(earlier.trained_on if earlier else ())),
+        initial_metrics=log.initial,
+        is_base_model=job.about.makes_base_model,
+        has_reference=job.about.has_reference,
+    )

@@ -1,0 +1,122 @@
+"""The progress bar, metrics.jsonl and any tracker of a training run."""
+
+import json
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from support.console import progress_bar, say, warn
+from support.errors import UserError
+from support.training.engine import Engine
+
+
+class RunLog:
+    def __init__(self, folder: Path, engine: Engine, shown: Sequence[str] = ()) -> None:
+        self.path, self.engine, self.settings = folder / "metrics.jsonl", engine, engine.settings
+        self.step, self._shown = 0, shown
+        self.initial: dict[str, float] = {}
+        self.lines: list[dict[str, float]] = []
+        self._unlogged: list[dict[str, float]] = []
+        self._bar = progress_bar()
+        self._earlier_seconds = 0.0  # before a --resume
+
+    def before_training(self, held_out: dict[str, float]) -> None:
+        self.initial = {f"val_{name}": value for name, value in held_out.items()}
+        if held_out:
+            say(f"Before training, held out:  {self._brief(held_out)}")
+
+    @contextmanager
+    def tracking(self, total: int) -> Iterator[None]:
+        self._total, accelerator = total, self.engine.accelerator
+        self._task = self._bar.add_task("Training", total=total, completed=self.step)
+        flags = {name: str(value) for name, value in asdict(self.settings).items()}
+        redone = {"tensorboard": {"purge_step": self.step + 1}}  # hides steps that a kill undid
+        accelerator.init_trackers("fine-tune-llm", flags, redone)
+        try:
+            with self._bar:
+                yield
+        finally:
+            for tracker in accelerator.trackers:
+                tracker.finish()
+
+    def is_time_to_evaluate(self, step: int) -> bool:
+        every = self.settings.eval_every or math.ceil(self._total / 3)
+        return step % every == 0 or step == self._total
+
+    @property
+    def best_step(self) -> int | None:
+        checked = [(line["val_loss"], line["step"]) for line in self.lines if "val_loss" in line]
+        return int(min(checked)[1]) if checked else None
+
+    def write(
+        self, step: int, metrics: dict[str, float], learning_rate: float, held_out: dict[str, float]
+    ) -> None:
+        """A line holds the mean of each figure over the steps since the line before it."""
+        if self.engine.machine.fp16:  # after an overflow the scaler skips the step and backs off
+            metrics = metrics | {"skipped": float(not math.isfinite(metrics["grad_norm"]))}
+            if metrics["skipped"]:
+                del metrics["grad_norm"]
+        for name, value in (*metrics.items(), *held_out.items()):
+            if not math.isfinite(value):
+                raise UserError(
+                    f"Training diverged at step {step}: {name} is {value}. Any earlier checkpoint "
+                    "is as it was. Lower --learning-rate"
+                    + (", or use --precision fp32." if self.engine.machine.fp16 else ".")
+                )
+        self.step = step
+        self._unlogged.append(metrics)
+        self._bar.update(self._task, advance=1, description=f"loss {metrics['loss']:.3f}")
+        if not (held_out or step in (1, self._total) or step % self.settings.log_every == 0):
+            return
+        means = {
+            name: fmean(each[name] for each in self._unlogged if name in each) for name in metrics
+        }
+        self._unlogged.clear()
+        line = means | {"learning_rate": learning_rate}
+        line |= {f"val_{name}": value for name, value in held_out.items()}
+        self.engine.accelerator.log(line, step)
+        self._append([{"step": step, **line, "seconds": self._seconds()}])
+        beside = f"  | held out:  {self._brief(held_out)}" if held_out else ""
+        say(f"step {step:>{len(str(self._total))}}/{self._total}  {self._brief(means)}{beside}")
+
+    def warn_if_sunk(self, metric: str) -> None:
+        """If this step's check found that log-probability at twice its depth before training."""
+        line = self.lines[-1] if self.lines and self.lines[-1]["step"] == self.step else {}
+        before, now = self.initial.get(f"val_{metric}"), line.get(f"val_{metric}")
+        if before and now and now < 2 * before:
+            warn(
+                f"the held-out {metric} has sunk from {before:.0f} to {now:.0f}, so the model may "
+                "be collapsing. Lower --learning-rate."
+            )
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "initial": self.initial,
+            "lines": self.lines,
+            "unlogged": self._unlogged,
+            "seconds": self._seconds(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.step, self.initial, self._unlogged = state["step"], state["initial"], state["unlogged"]
+        self._earlier_seconds = state["seconds"]
+        self._append(state["lines"])
+
+    def _seconds(self) -> float:
+        return round(self._earlier_seconds + time.perf_counter() - self.engine.ready_at, 3)
+
+    def _append(self, lines: list[dict[str, float]]) -> None:
+        self.lines += lines
+        if self.engine.is_main:
+            with self.path.open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps(line) + "\n" for line in lines)
+
+    def _brief(self, metrics: dict[str, float]) -> str:
+        names = self._shown or metrics
+        return "  ".join(f"{name} {metrics[name]:.3f}" for name in names if name in metrics)

@@ -1,0 +1,80 @@
+"""Writes and reads the tensors of a save: weights, optimizer, loss scale and random state."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from support.errors import UserError, first_line, is_out_of_memory
+from support.lm.models import save_description
+from support.lm.templates import Template
+from support.training.engine import Engine
+
+_FORCED = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
+
+
+def _trained_weights(engine: Engine) -> dict[str, Tensor]:
+    return {name: w for name, w in engine.model.named_parameters() if w.requires_grad}
+
+
+def _trains_everything(engine: Engine) -> bool:
+    return not engine.settings.lora_rank
+
+
+def _weights_file(folder: Path, engine: Engine) -> Path:
+    return folder / ("model.safetensors" if _trains_everything(engine) else "lora.safetensors")
+
+
+def write_state(folder: Path, engine: Engine, template: Template) -> None:
+    from safetensors.torch import save_file
+
+    # accelerate would write the frozen weights too, and under its wrappers' names.
+    with engine.accelerator.register_save_state_pre_hook(lambda _, weights, __: weights.clear()):
+        engine.accelerator.save_state(str(folder))
+    if engine.is_main and not engine.sharding:
+        weights = {name: w.detach().contiguous() for name, w in _trained_weights(engine).items()}
+        save_file(weights, _weights_file(folder, engine), metadata={"format": "pt"})
+        if _trains_everything(engine):  # then the save is a model folder as well
+            save_description(engine.model, template, folder)
+
+
+def read_state(folder: Path, engine: Engine) -> None:
+    from safetensors import safe_open
+
+    try:
+        with (
+            engine.accelerator.register_load_state_pre_hook(lambda models, _: models.clear()),
+            _only_tensors(engine),
+        ):
+            engine.accelerator.load_state(str(folder))
+        if not engine.sharding:
+            with safe_open(_weights_file(folder, engine), "pt") as saved, torch.no_grad():
+                for name, weight in _trained_weights(engine).items():
+                    weight.copy_(saved.get_tensor(name))
+    except Exception as error:  # a damaged file raises errors of many kinds
+        if is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"{folder} does not load ({first_line(error)}). Delete it to use the save before it."
+        ) from None
+
+
+@contextmanager
+def _only_tensors(engine: Engine) -> Iterator[None]:
+    """DeepSpeed asks torch.load to run whatever a file holds. Allow only its own plain classes."""
+    allowed: list[type] = []
+    if engine.sharding == "DeepSpeed":
+        from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
+        from deepspeed.runtime.zero.config import ZeroStageEnum
+
+        allowed = [DynamicLossScaler, LossScaler, ZeroStageEnum]
+    earlier = os.environ.get(_FORCED, "0")
+    os.environ[_FORCED] = "1"
+    try:
+        with torch.serialization.safe_globals(list(allowed)):
+            yield
+    finally:
+        os.environ[_FORCED] = earlier

@@ -1,0 +1,76 @@
+"""Turns a model's folder into something to train, and what was trained into an ordinary model."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from support.errors import UserError
+from support.fast.matmul import fast_products
+from support.fast.packing import is_packed
+from support.lm.devices import CPU
+from support.lm.lora import add_adapters, merge_adapters
+from support.lm.models import Model, load_model
+from support.training.data import Data, Prepared
+from support.training.engine import Engine
+
+
+def load_trainable(data: Data[Any], engine: Engine) -> Model:
+    """With dropout off, and with whatever the settings ask for to save memory."""
+    settings = data.settings
+    model = load_model(
+        settings.model,
+        data.template,
+        engine.machine,
+        four_bit=settings.load_in_4bit,
+        to_be_sharded=bool(engine.sharding),
+    )
+    if settings.gradient_checkpointing:
+        _checkpoint_layers(model, settings.model)
+    return add_adapters(model, settings.lora_rank, data.template)
+
+
+def _checkpoint_layers(model: Model, name: str) -> None:
+    """transformers' own switch for this works only in training mode, which turns dropout on."""
+    from transformers.modeling_layers import GradientCheckpointingLayer
+
+    layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    if not layers:
+        raise UserError(f"{name} has no layers marked for --gradient-checkpointing. Drop the flag.")
+    for layer in layers:
+        layer.forward = partial(_computed_twice, layer.forward, is_packed(model))
+
+
+def _computed_twice(forward: Callable[..., Any], packed: bool, *args: Any, **kwargs: Any) -> Any:
+    """Keep only a layer's input, and run the layer again when its gradient is needed."""
+
+    def run(*args: Any) -> Any:
+        with fast_products(args[0]) if packed else nullcontext():  # both runs must be alike
+            return forward(*args, **kwargs)
+
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(run, *args, use_reentrant=False)
+
+
+def whole_model(data: Prepared[Any], engine: Engine, draft: Path) -> Model:
+    """The trained model, unsharded, unquantized and merged. Only the main process gets it."""
+    model, settings = engine.model, data.settings
+    if engine.sharding or settings.load_in_4bit:
+        trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
+        weights = engine.gather_weights()
+        if engine.is_main:
+            model = load_model(settings.model, data.template, CPU, quiet=True)
+            model = add_adapters(model, settings.lora_rank, data.template, quiet=True)
+            with torch.no_grad():
+                for name in trained:
+                    model.get_parameter(name).copy_(weights[name])
+    if not engine.is_main:
+        return None
+    for layer in model.modules():  # checkpointing and fp16 each put a wrapper here
+        vars(layer).pop("forward", None)
+    return merge_adapters(model, draft)

@@ -1,0 +1,64 @@
+"""Every line that a chapter quotes is executed by the default steps, on real GPT-2."""
+
+import runpy
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from test_docs import CHAPTERS, FENCE, read
+
+from support.rows.reading import PROJECT, SHIPPED_DATA
+
+# These flags only shorten the runs. The mistakes are made on a tiny model.
+COMMANDS = [
+    "pretrain.py --max-steps 2 --eval-windows 2",
+    "data_loader.py",
+    "sft_train.py --data rows.jsonl --max-steps 2 --warmup-steps 1 --eval-every 2",
+    "dpo_train.py --max-steps 1 --max-new-tokens 16",
+    "evaluate.py --max-rows 2 --max-new-tokens 4",
+    "break_it.py mask-by-pad-id --model {tiny} --max-steps 1 --max-rows 1",
+]
+
+
+def statements(code):
+    """The numbers of the lines that have anything to execute."""
+    yield from (line for _, _, line in code.co_lines())
+    for inner in code.co_consts:
+        yield from statements(inner) if hasattr(inner, "co_lines") else ()
+
+
+def quoted_lines():
+    for page in CHAPTERS:
+        for file, language, code in FENCE.findall(read(page)):
+            if language == "python":
+                source, size = read(PROJECT / file), code.count("\n")
+                lines, real = source.splitlines(True), set(statements(compile(source, "", "exec")))
+                stretches = [
+                    textwrap.dedent("".join(lines[i : i + size])) for i in range(len(lines))
+                ]
+                first = stretches.index(code) + 1
+                yield from ((file, n) for n in range(first, first + size) if n in real)
+
+
+@pytest.mark.slow
+def test_the_default_steps_execute_every_quoted_line(tiny, monkeypatch):
+    Path("rows.jsonl").write_bytes(b"".join(SHIPPED_DATA.read_bytes().splitlines(True)[:30]))
+    quoted, executed = set(quoted_lines()), set()
+    watched = {str(PROJECT / file): file for file, _ in quoted}
+
+    def note(frame, _event, _argument):
+        if file := watched.get(frame.f_code.co_filename):
+            executed.add((file, frame.f_lineno))
+            return note
+
+    earlier = sys.gettrace()
+    sys.settrace(note)
+    try:
+        for command in COMMANDS:
+            monkeypatch.setattr(sys, "argv", [word.format(tiny=tiny) for word in command.split()])
+            runpy.run_path(str(PROJECT / sys.argv[0]), run_name="__main__")
+    finally:
+        sys.settrace(earlier)
+    assert len(watched) >= 8
+    assert not sorted(quoted - executed)
