@@ -72,7 +72,8 @@ def main(settings: CompareSettings) -> None:
             "shapes of the curves, not their heights."
         )
     settings.output_dir.mkdir(parents=True, exist_ok=True)
-    plot_held_out(curves).savefig(settings.output_dir / "val_loss_comparison.png")
+    methods = {label: run.settings["method"] for label, run in zip(labels, runs, strict=True)}
+    plot_held_out(curves, methods).savefig(settings.output_dir / "val_loss_comparison.png")
     say(f"Wrote {settings.output_dir / 'val_loss_comparison.png'}.")
 
 

@@ -1,17 +1,18 @@
 """Step 3: Direct Preference Optimization (DPO) teaches a model which of two replies is better.
 
-Reads checkpoints/sft, and either preference pairs or prompts to sample pairs for. Writes
-checkpoints/dpo.
+Reads checkpoints/sft, and either preference pairs or prompts, for which the model then makes its
+own pairs by a reward (see dpo_pairs.py). Writes checkpoints/dpo.
 
-The one idea: a reply's reward is how much likelier the policy (the model in training) makes it
-than the reference (the model that we started from) did. The loss asks for a higher reward on the
-chosen reply than on the rejected one. No reward model is needed.
+The one idea: a reply's implicit reward is how far the policy (the model in training) has raised its
+log-probability above the reference's (the model that we started from). The loss asks for a higher
+one on the chosen reply than on the rejected one. No reward model is needed.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
+from statistics import fmean
 from typing import Any, cast
 
 import torch
@@ -21,10 +22,12 @@ from torch import Tensor
 from data_loader import in_groups, make_batch, numbered, plan_steps
 from dpo_pairs import Pair, PairSettings, collect_pairs, each_once
 from dpo_pairs import create_preference_pairs as create_preference_pairs
-from dpo_variants import LossSettings, variant_loss
+from dpo_variants import LossSettings, preference_loss
+from rewards import REWARDS
 from support.cli import run_script
 from support.commands import command
 from support.console import say
+from support.evaluation.scoring import load_reward
 from support.lm.models import Model
 from support.rows.pair_files import check_pairs
 from support.rows.records import IGNORE
@@ -35,10 +38,11 @@ from support.training.job import Job, Method, finish, start_job
 from support.training.trainable import load_trainable
 from utils import compute_token_log_probs, create_optimizer
 
+_LogProbs = tuple[Tensor, Tensor, Tensor, Tensor]  # as dpo_loss takes them
 _DPO = Method(
     "dpo",
     plot="reward_margin.png",
-    shown=("loss", "margin", "accuracy"),
+    shown=("loss", "dpo_loss", "margin", "accuracy"),
     files=("pairs.jsonl", "held_out_pairs.jsonl"),
     has_reference=True,
 )
@@ -46,18 +50,29 @@ _DPO = Method(
 
 @dataclass(kw_only=True)
 class DPOSettings(LossSettings, PairSettings, TrainSettings, DataSettings, MachineSettings):
-    default_rate = 1e-5  # the peak learning rate, unless you pass --learning-rate
-
     model: str = str(SFT_DIR)
     """The model to start from, which is also the reference."""
     output_dir: Path = DPO_DIR
     """Where the trained model goes."""
     learning_rate: float | None = None
-    """The peak learning rate. By default 1e-5, or 1e-4 with LoRA."""
+    """The peak learning rate. By default 6e-5 for pairs by reward, else 1e-5. LoRA takes ten times
+    that."""
+    sft_weight: float | None = field(default=None, metadata={"older": 0.0})  # type: ignore[assignment]
+    """Add this much of the SFT loss on the chosen reply, which holds its probability up. By default
+    1 for pairs by reward, else 0."""
     warmup_steps: int | None = 3
     """Steps over which the learning rate climbs to its peak."""
     log_every: int = 5
     """Steps between lines of metrics."""
+
+    @property
+    def default_rate(self) -> float:  # type: ignore[override]
+        return 6e-5 if self.pairs_from == "reward" else 1e-5
+
+    @property
+    def sft_factor(self) -> float:
+        usual = 1.0 if self.pairs_from == "reward" else 0.0
+        return usual if self.sft_weight is None else self.sft_weight
 
 
 def dpo_loss(
@@ -87,24 +102,25 @@ def training_loop(
     policy, optimizer = engine.prepare(policy, optimizer)
     record_reference(policy, [*chain(*steps), *in_groups(held_out, settings.batch_size)], job)
     if job.starts_afresh:
-        log.before_training(validate(policy, held_out, engine))
+        log.before_training(validate(None, held_out, engine))
 
     first_step = job.start_or_resume(len(steps), scheduler)  # 1, unless --resume
     for step, batches in numbered(steps, first_step):
         # Every pair of the step counts the same, however the batches are divided.
         step_pairs = list(chain(*batches))
+        chosen_length = fmean(pair.chosen.learned_tokens for pair in step_pairs)
         metrics: dict[str, float] = {}
         for batch in engine.my_batches(batches):  # on a laptop: all of them
             policy_chosen, policy_rejected = reply_log_probs(policy, batch, engine)  # each [pairs]
             reference_chosen, reference_rejected = _recorded_log_probs(batch, policy_chosen.device)
             logps = policy_chosen, policy_rejected, reference_chosen, reference_rejected
-            loss, chosen_rewards, rejected_rewards = dpo_loss(*logps, settings.beta)
+            loss, _, _ = dpo_loss(*logps, settings.beta)
             if settings.is_variant:  # only with flags such as --loss ipo
-                now, before = torch.stack(logps).split(2)
-                loss = variant_loss(now, before, batch, step_pairs, settings)
+                loss = preference_loss(logps, batch, settings)
+            sft_loss = -policy_chosen.mean() / chosen_length  # keeps the chosen replies likely
             share = len(batch) / len(step_pairs)
-            engine.backward(loss * share)  # on a laptop: loss.backward()
-            engine.add(metrics, _metrics(loss, chosen_rewards, rejected_rewards, logps), share)
+            engine.backward((loss + settings.sft_factor * sft_loss) * share)
+            engine.add(metrics, _metrics(loss, sft_loss, logps, settings), share)
 
         metrics["grad_norm"] = engine.clip_grad_norm_(settings.grad_clip)
         learning_rate = optimizer.param_groups[0]["lr"]
@@ -148,11 +164,13 @@ def _recorded_log_probs(pairs: Sequence[Pair], device: torch.device) -> Tensor:
 
 
 def _metrics(
-    loss: Tensor, chosen_rewards: Tensor, rejected_rewards: Tensor, logps: Sequence[Tensor]
+    loss: Tensor, sft_loss: Tensor, logps: _LogProbs, settings: DPOSettings
 ) -> dict[str, float]:
+    _, chosen_rewards, rejected_rewards = dpo_loss(*logps, settings.beta)
     margins = chosen_rewards - rejected_rewards
     metrics = {
-        "loss": loss,
+        "loss": loss + settings.sft_factor * sft_loss,
+        **({"dpo_loss": loss, "sft_loss": sft_loss} if settings.sft_factor else {}),
         "margin": margins,
         "accuracy": (margins.sign() + 1) / 2,  # a tie counts half
         "chosen_reward": chosen_rewards,
@@ -164,20 +182,20 @@ def _metrics(
 
 
 def batch_loss(
-    policy: Model, pairs: list[Pair], step_pairs: list[Pair], engine: Engine
+    policy: Model | None, pairs: list[Pair], step_pairs: list[Pair], engine: Engine
 ) -> tuple[Tensor, dict[str, float]]:
-    """The loop's loss and metrics, for held-out pairs."""
+    """The loop's loss and metrics, for held-out pairs. With no policy, the reference stands in."""
     settings = cast(DPOSettings, engine.settings)
-    now = reply_log_probs(policy, pairs, engine)
-    before = _recorded_log_probs(pairs, now.device)
-    loss, chosen, rejected = dpo_loss(now[0], now[1], before[0], before[1], settings.beta)
-    if settings.is_variant:
-        loss = variant_loss(now, before, pairs, step_pairs, settings)
-    return loss, _metrics(loss, chosen, rejected, now.unbind())
+    before = _recorded_log_probs(pairs, engine.machine.device)
+    now = before if policy is None else reply_log_probs(policy, pairs, engine)
+    logps = now[0], now[1], before[0], before[1]
+    loss = preference_loss(logps, pairs, settings)
+    sft_loss = -now[0].mean() / fmean(pair.chosen.learned_tokens for pair in step_pairs)
+    return loss + settings.sft_factor * sft_loss, _metrics(loss, sft_loss, logps, settings)
 
 
 @torch.no_grad()
-def validate(policy: Model, held_out: list[Pair], engine: Engine) -> dict[str, float]:
+def validate(policy: Model | None, held_out: list[Pair], engine: Engine) -> dict[str, float]:
     """The same figures on pairs whose prompts the model never trains on."""
     metrics: dict[str, float] = {}
     for batch in engine.my_batches(in_groups(held_out, engine.settings.batch_size)):
@@ -187,20 +205,25 @@ def validate(policy: Model, held_out: list[Pair], engine: Engine) -> dict[str, f
 
 
 def train(settings: DPOSettings) -> Model:
+    reward = load_reward(settings.reward, REWARDS)
+    settings = replace(settings, reward=reward.name if settings.reward else None)
     data = load_data(settings, settings.model, keep_template=True)
     rows, val_data = data.train + data.held_out, data.settings.val_data
-    check_pairs(rows, data.file.path, val_data, may_mix=bool(settings.pairs_from))
-    with start_job(_DPO, data) as job:
+    check_pairs(
+        rows, data.file.path, val_data, may_mix=bool(settings.pairs_from or settings.reward)
+    )
+    with start_job(_DPO, data, reward_file=reward.fingerprint) as job:
         if job.is_finished:
             return job.finished_model()
         # Dropout stays off: with it, the policy would differ from the reference by mere chance.
         policy = load_trainable(data, job.engine)
-        pairs, held_out = collect_pairs(policy, job)
+        pairs, held_out = collect_pairs(policy, job, reward)
         training_loop(policy, pairs, held_out, job)
         policy = finish(job, (pair.record.key for pair in pairs))
     usual = (Path(settings.model), settings.output_dir) == (SFT_DIR, DPO_DIR)
     elsewhere = [] if usual else ["--models", settings.model, settings.output_dir]
-    say(f"Next: {command('evaluate.py', *elsewhere)}")
+    own_reward = ["--reward", reward.name] if reward.fingerprint else []
+    say(f"Next: {command('evaluate.py', *elsewhere, *own_reward)}")
     return policy
 
 
@@ -229,7 +252,10 @@ def train_dpo(
     log_every: int = DPOSettings.log_every,
     **options: Any,
 ) -> Model:
-    """Run this step from Python. `options` takes any other flag, as in `loss="ipo"`."""
+    """Run this step from Python. `options` takes any other flag, as in `loss="ipo"`.
+
+    `reward` may also be a function.
+    """
     settings = DPOSettings(
         model=str(sft_model_dir),
         output_dir=Path(output_dir),

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -44,15 +45,11 @@ class LossSettings(Checked):
         return self.loss != "sigmoid" or any(extras)
 
 
-def variant_loss(
-    policy_logps: Tensor,
-    reference_logps: Tensor,
-    pairs: Sequence[Pair],
-    step_pairs: Sequence[Pair],
-    settings: LossSettings,
+def preference_loss(
+    logps: Sequence[Tensor], pairs: Sequence[Pair], settings: LossSettings
 ) -> Tensor:
-    """The mean loss. The tensors are [2, pairs]: chosen in row 0, rejected in row 1."""
-    gains = policy_logps - reference_logps
+    """The mean loss, from the four log-probabilities that dpo_loss takes. Each is [pairs]."""
+    gains = torch.stack([logps[0] - logps[2], logps[1] - logps[3]])  # chosen, rejected
     if settings.length_normalize or settings.loss == "ipo":  # TRL's IPO is per token as well
         lengths = [(pair.chosen.learned_tokens, pair.rejected.learned_tokens) for pair in pairs]
         gains = gains / gains.new_tensor(lengths).T
@@ -67,9 +64,17 @@ def variant_loss(
     else:
         # -(1 - e) log sigmoid(beta h) - e log sigmoid(-beta h), for a label flipped with chance e.
         losses = -(1 - flipped) * F.logsigmoid(beta * h) - flipped * F.logsigmoid(-beta * h)
-
-    if settings.sft_weight:
-        # -log policy(chosen), scaled so that the mean over the step is a mean per chosen token.
-        mean_length = fmean(pair.chosen.learned_tokens for pair in step_pairs)
-        losses = losses - settings.sft_weight * policy_logps[0] / mean_length
     return losses.mean()
+
+
+def variant_loss(
+    policy_logps: Tensor,
+    reference_logps: Tensor,
+    pairs: Sequence[Pair],
+    step_pairs: Sequence[Pair],
+    settings: LossSettings,
+) -> Tensor:
+    """That and the SFT term in one call, for your own loop. The tensors are [2, pairs]."""
+    sft_loss = -policy_logps[0].mean() / fmean(pair.chosen.learned_tokens for pair in step_pairs)
+    loss = preference_loss([*policy_logps, *reference_logps], pairs, settings)
+    return loss + (settings.sft_weight or 0) * sft_loss

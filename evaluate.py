@@ -11,7 +11,7 @@ for every model, and call a difference real only if it survives resampling those
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -20,12 +20,15 @@ import torch
 
 from data_loader import Batch, Example, fit, in_groups, make_batch, make_example, tokenize
 from dpo_pairs import build_pairs
+from rewards import REWARDS
 from support.cli import run_script
+from support.console import counting
 from support.evaluation.comparison import Measured, RankedPair, compare
 from support.evaluation.lineup import Entrant, EvaluateSettings, Lineup, choose_lineup
 from support.evaluation.metrics import Tally, by_prompt, mean_of, wins
 from support.evaluation.report import publish
-from support.evaluation.text_metrics import repetition, rouge_l
+from support.evaluation.scoring import load_reward
+from support.evaluation.text_metrics import loops, repetition, rouge_l, same_text
 from support.lm.decoding import context_length, evaluating
 from support.lm.devices import set_up_machine
 from support.lm.models import Model, load_model
@@ -34,6 +37,7 @@ from support.training.data_report import report_cuts
 from utils import Sampling, compute_token_log_probs, generate_replies
 
 TOKENS_PER_BATCH = 1024
+_FEW = 20  # questions for a base model that never stops
 
 
 @torch.no_grad()
@@ -60,9 +64,12 @@ def compute_perplexity(
     return math.exp(min(mean_loss, 700))  # a collapsed model's would overflow
 
 
-def _batches(examples: Sequence[Example]) -> Iterable[Batch]:
+def _batches(examples: Sequence[Example]) -> Iterator[Batch]:
     longest = max((len(example.input_ids) for example in examples), default=1)
-    return map(make_batch, in_groups(examples, max(TOKENS_PER_BATCH // longest, 1)))
+    with counting("Scoring", len(examples)) as advance:
+        for group in in_groups(examples, max(TOKENS_PER_BATCH // longest, 1)):
+            yield make_batch(group)
+            advance(len(group))
 
 
 @torch.no_grad()
@@ -87,43 +94,76 @@ def loss_per_token(model: Model, entrant: Entrant, records: Sequence[Record]) ->
     return by_prompt(rows, [str(number) for number, own in enumerate(windows) for _ in own])
 
 
+def _greedy_replies(
+    model: Model, entrant: Entrant, lineup: Lineup, settings: EvaluateSettings
+) -> tuple[list[int], list[list[int]]]:
+    """Which questions were answered, and the replies: to the demo prompts, then to those.
+
+    A base model that never stops is slow to run, and a few of its replies show all there is to see.
+    """
+    prompts = [record.prompt for record in lineup.questions]
+    everything, demos = list(range(len(prompts))), lineup.demo_prompts
+    greedy = Sampling(max_new_tokens=settings.max_new_tokens)
+    is_base = entrant is lineup.entrants[0] and not settings.models  # one that is named answers all
+    first = everything
+    if is_base and len(prompts) > _FEW:
+        first = [index * len(prompts) // _FEW for index in range(_FEW)]
+    replies = generate_replies(model, entrant.template, demos + [prompts[i] for i in first], greedy)
+    if not any(map(entrant.template.has_stopped, replies)):
+        return first, replies
+    found = dict(zip(first, replies[len(demos) :], strict=True))
+    rest = [index for index in everything if index not in found]
+    more = generate_replies(model, entrant.template, [prompts[i] for i in rest], greedy)
+    found.update(zip(rest, more, strict=True))
+    return everything, replies[: len(demos)] + [found[index] for index in everything]
+
+
 def measure(model: Model, entrant: Entrant, lineup: Lineup, settings: EvaluateSettings) -> Measured:
     """Everything that needs only this one model."""
-    template, questions = entrant.template, lineup.questions
-    prompts = [record.prompt for record in questions]
-    greedy = Sampling(max_new_tokens=settings.max_new_tokens)
+    template, reward = entrant.template, lineup.reward or load_reward(None, REWARDS)
+    answered, all_greedy = _greedy_replies(model, entrant, lineup, settings)
+    questions = list(map(lineup.questions.__getitem__, answered))
+    prompts, answers = [row.prompt for row in questions], [row.reply for row in questions]
+    greedy_ids = all_greedy[len(lineup.demo_prompts) :]
     # Untruncated and at temperature 1, as only then do samples follow the model's distribution.
     natural = Sampling(max_new_tokens=settings.max_new_tokens, temperature=1.0)
-    all_greedy = generate_replies(model, template, lineup.demo_prompts + prompts, greedy)
-    greedy_ids = all_greedy[len(lineup.demo_prompts) :]
     sampled_ids = generate_replies(model, template, prompts, natural, settings.seed)
     replies = [template.decode_reply(ids) for ids in greedy_ids]
     samples = [template.decode_reply(ids) for ids in sampled_ids]
-    answers = [record.reply for record in questions]
 
-    result = Measured(entrant, greedy_ids=all_greedy, sampled_ids=sampled_ids)
-    result.tallies = {
-        "perplexity": loss_per_token(model, entrant, lineup.rows),
-        "stops": mean_of(template.has_stopped(ids) for ids in greedy_ids),
-        "length": mean_of(len(ids) - template.has_stopped(ids) for ids in greedy_ids),
-        "rouge_l_greedy": mean_of(map(rouge_l, replies, answers)),
-        "rouge_l_sampled": mean_of(map(rouge_l, samples, answers)),
-        "repetition": mean_of(map(repetition, replies)),
-        "habit": mean_of(bool(re.search(settings.habit, text, re.DOTALL)) for text in replies),
-        "general_perplexity": loss_per_token(model, entrant, lineup.general_text),
+    result = Measured(entrant, greedy_ids=all_greedy, sampled_ids=sampled_ids, answered=answered)
+    of_each_reply: dict[str, Iterable[float]] = {
+        "reward": map(reward, questions, map(template.decode_reply, greedy_ids, prompts)),
+        "loops": map(loops, replies),
+        "exact_match": map(same_text, replies, answers),
+        "stops": map(template.has_stopped, greedy_ids),
+        "length": (len(ids) - template.has_stopped(ids) for ids in greedy_ids),
+        "rouge_l_greedy": map(rouge_l, replies, answers),
+        "rouge_l_sampled": map(rouge_l, samples, answers),
+        "repetition": map(repetition, replies),
+        "habit": (bool(re.search(settings.habit, text, re.DOTALL)) for text in replies),
     }
+    for name, values in of_each_reply.items():
+        result.tally_replies(name, values, lineup)
+    result.tallies["perplexity"] = loss_per_token(model, entrant, lineup.rows)
+    result.tallies["general_perplexity"] = loss_per_token(model, entrant, lineup.general_text)
 
     # Kept for the reference to score in its turn: the samples, then each pair's two sides.
     context = context_length(model.config)
     for prompt, reply in zip(prompts, sampled_ids, strict=True):
-        prompt_ids = greedy.fit_prompt(template.encode_prompt(prompt), context)
+        prompt_ids = natural.fit_prompt(template.encode_prompt(prompt), context)
         result.sequences.append(
             make_example(prompt_ids + reply, [IGNORE] * len(prompt_ids) + reply)
         )
     for pair in build_pairs(lineup.pairs, template, entrant.max_length):
         result.pair_records.append(pair.record)
         result.sequences += [pair.chosen, pair.rejected]
-    result.log_probs = score(model, result.sequences)
+    own, sides = result.sequences[: len(prompts)], result.sequences[len(prompts) :]
+    # Samples are scored only for KL, and the reference has none from itself.
+    is_reference = entrant is lineup.reference
+    result.log_probs = ([[] for _ in own] if is_reference else score(model, own)) + score(
+        model, sides
+    )
     chosen = result.log_probs[len(prompts) :: 2]
     result.tally_pairs("chosen_perplexity", [(-sum(side), len(side)) for side in chosen], lineup)
     return result
@@ -137,7 +177,7 @@ def relate(result: Measured, reference_log_probs: list[list[float]], lineup: Lin
     ]
     samples = len(result.sampled_ids)
     # KL(model || reference) is the mean of log model - log reference over the model's own samples.
-    result.tallies["kl"] = mean_of(map(sum, moves[:samples]))
+    result.tally_replies("kl", map(sum, moves[:samples]), lineup)
     # A pair is ranked correctly if its chosen side gained more than its rejected side did.
     for index, record in enumerate(result.pair_records):
         sides = slice(samples + 2 * index, samples + 2 * index + 2)
@@ -147,24 +187,29 @@ def relate(result: Measured, reference_log_probs: list[list[float]], lineup: Lin
 
 
 def main(settings: EvaluateSettings) -> dict[str, Any]:
-    machine, lineup = set_up_machine(settings), choose_lineup(settings)
+    machine, lineup = set_up_machine(settings), choose_lineup(settings, REWARDS)
     settings.output_dir.mkdir(parents=True, exist_ok=True)
 
-    results = []
-    for entrant in lineup.entrants:
+    # One model is in memory at a time. The reference comes last, and stays to score the samples.
+    reference, measured = lineup.reference, {}
+    for entrant in [*(each for each in lineup.entrants if each is not reference), reference]:
+        model = None
         model = load_model(entrant.name, entrant.template, machine)
-        with machine.autocast():
-            results.append(measure(model, entrant, lineup, settings))
-        del model  # one model in memory at a time
+        if any(entrant is each for each in lineup.entrants):
+            with machine.autocast():
+                measured[id(entrant)] = measure(model, entrant, lineup, settings)
+    results = [measured[id(entrant)] for entrant in lineup.entrants]
 
-    reference = lineup.reference
-    model = load_model(reference.name, reference.template, machine, quiet=True)
+    own = measured.get(id(reference))
+    pair_scores = own.log_probs[len(own.sampled_ids) :] if own else None
     for result in results:
-        if result.entrant is reference:
+        samples = len(result.sampled_ids)
+        if result is own:
             relate(result, result.log_probs, lineup)
         elif result.entrant.reads_like(reference):
             with machine.autocast():
-                relate(result, score(model, result.sequences), lineup)
+                pair_scores = pair_scores or score(model, result.sequences[samples:])
+                relate(result, score(model, result.sequences[:samples]) + pair_scores, lineup)
 
     summary = compare(results, lineup, settings)
     publish(summary, results, settings.output_dir)
@@ -172,7 +217,10 @@ def main(settings: EvaluateSettings) -> dict[str, Any]:
 
 
 def evaluate_models(jsonl_path: str | Path | None = None, **options: Any) -> dict[str, Any]:
-    """Run this step from Python. Returns what results.json holds. `options` takes any flag."""
+    """Run this step from Python. Returns what results.json holds. `options` takes any flag.
+
+    `reward` may also be a function.
+    """
     options["output_dir"] = Path(options.get("output_dir", EvaluateSettings.output_dir))
     options["models"] = [str(name) for name in options.get("models", ())]
     return main(EvaluateSettings(data=Path(jsonl_path) if jsonl_path else None, **options))

@@ -14,9 +14,10 @@ from tiktoken import Encoding
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
+from support.console import counting
 from support.fast.output_layer import fits_in_memory, packed_log_probs, packed_logits
 from support.fast.packing import can_pack
-from support.lm.decoding import Decoder, batches_of_prompts, context_length, evaluating
+from support.lm.decoding import batches_of_prompts, context_length, evaluating, start_decoding
 from support.lm.models import Model
 from support.lm.templates import Template
 from support.lm.tokenizer import Tokenizer, as_tokenizer, read_tokenizer
@@ -119,7 +120,7 @@ def stream_tokens(
 
     with evaluating(model):
         for active in batches_of_prompts(model, prompts, limits):
-            decoder = Decoder(model, [prompts[row] for row in active], use_cache)
+            decoder = start_decoding(model, [prompts[row] for row in active], use_cache)
             for step in range(sampling.max_new_tokens):
                 tokens = choose_tokens(decoder.next_logits(), sampling, draws[active, step])
                 unfinished = []
@@ -143,8 +144,10 @@ def generate_tokens(
 ) -> list[list[int]]:
     """The new tokens for each prompt. A reply that stopped by itself ends with a stop token."""
     replies: list[list[int]] = [[] for _ in prompts]
-    for row, token in stream_tokens(model, prompts, stop_ids, sampling, seed, use_cache):
-        replies[row].append(token)
+    with counting("Sampling", len(prompts)) as advance:
+        for row, token in stream_tokens(model, prompts, stop_ids, sampling, seed, use_cache):
+            replies[row].append(token)
+            advance(token in stop_ids or len(replies[row]) == sampling.max_new_tokens)
     return replies
 
 

@@ -18,7 +18,9 @@ class Cost(NamedTuple):
     output: str
 
 
-def run(*arguments: object, env: dict[str, str] | None = None, expect: int = 0) -> Cost:
+def run(
+    *arguments: object, env: dict[str, str] | None = None, expect: int = 0, cwd: Path = PROJECT
+) -> Cost:
     # Importing our modules sets this variable. A measured process must choose it for itself.
     inherited = {
         name: value for name, value in os.environ.items() if name != "THP_MEM_ALLOC_ENABLE"
@@ -27,7 +29,7 @@ def run(*arguments: object, env: dict[str, str] | None = None, expect: int = 0) 
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log:
         start = time.perf_counter()
         process = subprocess.Popen(
-            command, cwd=PROJECT, env=inherited | (env or {}), stdout=log, stderr=log
+            command, cwd=cwd, env=inherited | (env or {}), stdout=log, stderr=log
         )
         _, status, usage = os.wait4(process.pid, 0)
         seconds, process.returncode = time.perf_counter() - start, os.waitstatus_to_exitcode(status)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich import box, progress
@@ -75,3 +75,14 @@ def progress_bar() -> progress.Progress:
         refresh_per_second=2,
         disable=not console.is_terminal,
     )
+
+
+@contextmanager
+def counting(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """A progress bar, and the function that advances it. One item alone gets no bar."""
+    if total < 2:
+        yield lambda _: None
+        return
+    with progress_bar() as bar:
+        task = bar.add_task(visible(title), total=total)
+        yield lambda done: bar.advance(task, done)

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -10,15 +11,18 @@ import numpy as np
 import pytest
 import torch
 from conftest import FACTS, load, load_plainly, read_jsonl, save_tiny, small_tokenizer, write_jsonl
+from rich.console import Console
 
 from data_loader import create_dataloader
 from dpo_train import train_dpo
 from evaluate import compute_perplexity, evaluate_models
 from sft_train import train_sft
+from support.evaluation.baselines import length_baseline, nearest_answers
 from support.evaluation.metrics import difference, estimate, mean_of, written
 from support.evaluation.text_metrics import repetition, rouge_l
+from support.evaluation.verdict import extremes
 from support.history.run_file import read_run
-from support.rows.records import ask
+from support.rows.records import Record, ask
 from utils import Sampling, generate_tokens
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"></div><script>document.title='run'</script>"
@@ -121,7 +125,7 @@ def test_kl_is_the_log_ratio_of_whole_samples_under_plain_transformers(tiny, liv
 def test_a_model_compared_with_itself_shows_no_difference(pairs, lively):
     summary = evaluate_models(pairs, models=[lively, lively], max_new_tokens=6, max_rows=20)
     [changes] = summary["differences"]
-    assert len(changes["figures"]) == 11
+    assert len(changes["figures"]) == 14
     for change in changes["figures"].values():
         assert change == {"value": 0, "low": 0, "high": 0, "reading": "no difference"}
 
@@ -215,3 +219,86 @@ def test_repeats_of_a_prompt_do_not_narrow_an_interval(tmp_path, lively):
 )
 def test_a_collapsed_models_perplexity_stays_readable(value, signed, text):
     assert written(value, ",.1f", signed) == text
+
+
+def test_the_verdict_leaves_out_what_is_true_by_definition(pairs, tiny, capsys):
+    train_sft(pairs, learning_rate=3e-3, max_steps=30, model=tiny, val_fraction=0.3)
+    train_dpo(learning_rate=1e-3, max_steps=5)
+    capsys.readouterr()
+    summary = evaluate_models(max_new_tokens=16)
+    sft, dpo = ({row["metric"]: row for row in each["table"]} for each in summary["verdict"])
+    assert not re.search("KL|Preference|Chosen", " ".join(sft))
+    assert "KL" not in " ".join(dpo)
+    stops = {"reading": "better", "metric": "Share that stops", "before": "0%", "after": "100%"}
+    assert sft["Share that stops"] == stops
+    [accuracy] = [row for name, row in dpo.items() if "Preference accuracy, against" in name]
+    assert accuracy["before"] in ("", f"{summary['pairs']['length_baseline']['value']:.0%}")
+    assert not re.search(r"0\.00 \(0\.00 to 0\.00\)", capsys.readouterr().out)
+    replies = [row["replies"]["SFT"]["greedy"] for row in summary["replies"][3:]]
+    assert (
+        value(summary, "SFT", "exact_match") == replies.count("Yes, gladly.") / len(replies) > 0.5
+    )
+    assert summary["nearest_row"]["exact_match"]["value"] == 1
+    assert value(summary, "base", "exact_match") == 0
+
+
+def test_the_length_baseline_is_the_better_of_two_rules():
+    assert length_baseline([5, 5, 2], [3, 5, 1]) == ("pick the longer", [1, 0.5, 1])
+    assert length_baseline([1, 2, 9], [3, 5, 1]) == ("pick the shorter", [1, 1, 0])
+
+
+def test_the_nearest_row_shares_the_largest_part_of_its_words():
+    rows = [("what is a heap and a stack and a queue for", "long"), ("a heap", "short"), ("x", "x")]
+    asked = [Record(ask(text), "") for text in ("Is a heap?", "What is a queue for?")]
+    # 3/8 against 2/3, and 5/8 against 1/6.
+    assert nearest_answers(asked, [Record(ask(q), a) for q, a in rows]) == ["short", "long"]
+
+
+def test_copying_is_scored_from_training_rows_only(tmp_path, tiny):
+    rows = [{"ask": f"Q{n}", "tell": f"A{n}"} for n in range(40)]
+    flags = {"prompt_column": "ask", "response_column": "tell", "val_fraction": 0.4}
+    train_sft(write_jsonl(tmp_path / "d.jsonl", rows), "sft", max_steps=1, model=tiny, **flags)
+    assert evaluate_models(models=["sft"], max_new_tokens=1)["nearest_row"]["rouge_l"]["high"] == 0
+    test = [{"question": f"{row['ask']} please", "answer": row["tell"]} for row in rows]
+    summary = evaluate_models(write_jsonl(Path("t.jsonl"), test), models=["sft"], max_new_tokens=1)
+    assert summary["nearest_row"]["rouge_l"]["value"] == len(read_run("sft").trained_on) / 40
+
+
+def test_replies_are_ranked_by_their_change_in_reward_and_then_in_rouge_l():
+    moves = [(0.5, 1, "x"), (0.5, 1, "a"), (1, 1, "x"), (1, 0, "a"), (1, 1, "a"), (None, 1, "a")]
+    replies = [
+        {
+            "answer": "a",
+            "replies": {"A": {"reward": old, "greedy": "x"}, "B": {"reward": new, "greedy": text}},
+        }
+        for old, new, text in moves
+    ]
+    assert extremes({"from": "A", "to": "B"}, replies) == {"gained": [1, 0, 4], "lost": [3]}
+
+
+def test_only_a_base_model_that_never_stops_is_spared_most_prompts(pairs, lively, monkeypatch):
+    def replies(**options):
+        summary = evaluate_models(max_new_tokens=3, **options)
+        return [next(iter(row["replies"].values())) for row in summary["replies"]]
+
+    train_sft(pairs, max_steps=1, model=lively, val_fraction=0.6)
+    few, whole = replies(), replies(models=[lively, "checkpoints/sft"])
+    assert all(reply["answered"] for reply in whole) and len(whole) > 30
+    same = [a["greedy"] == b["greedy"] for a, b in zip(few, whole, strict=True) if a["answered"]]
+    assert same == [True] * 23
+
+    monkeypatch.setattr("support.lm.templates.Template.has_stopped", lambda _, ids: ids[-1] % 2)
+    assert replies() == replies(models=[lively, "checkpoints/sft"])
+
+
+def test_a_difference_counts_only_the_rows_that_both_models_have():
+    before, after = [(1, 1), (0, 0), (3, 1)], [(2, 1), (100, 1), (4, 1)]
+    assert difference(before, after) == {"value": 1, "low": 1, "high": 1}
+
+
+def test_sampling_and_scoring_show_progress_on_a_terminal(facts, tiny, monkeypatch, capsys):
+    monkeypatch.setattr("support.console.console", Console(force_terminal=True, width=100))
+    monkeypatch.setenv("TERM", "xterm")
+    evaluate_models(facts, models=[tiny], max_new_tokens=2)
+    shown = capsys.readouterr().out
+    assert re.search("Sampling.*11/11", shown) and re.search("Scoring.*8/8", shown)

@@ -121,3 +121,10 @@ def test_a_runs_name_stays_text_in_the_plot():
     figure = plot_held_out({name: [(0, 3.0), (5, 2.0)] for name in names})
     figure.savefig("plot.png")
     assert [text.get_text() for text in figure.legends[0].get_texts()] == names
+
+
+def test_losses_of_different_methods_never_share_an_axis():
+    curves = {"a": [(0, 3.0)], "b": [(0, 0.7)], "c": [(0, 2.0)]}
+    panels = plot_held_out(curves, {"a": "sft", "b": "dpo", "c": "sft"}).axes
+    drawn = {each.get_title(): [line.get_ydata()[0] for line in each.lines] for each in panels}
+    assert drawn == {"Held-out loss: sft": [3, 2], "Held-out loss: dpo": [0.7]}

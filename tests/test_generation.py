@@ -1,5 +1,7 @@
 """The sampler."""
 
+import random
+
 import pytest
 import torch
 from conftest import ARCHITECTURES, load, load_plainly, save_tiny
@@ -61,7 +63,7 @@ def test_finished_rows_leave_the_batch(lively):
     stop = generate_tokens(model, PROMPTS, [], greedy)[1][0]
     model.base_model.h[0].register_forward_pre_hook(lambda _, args: rows.append(args[0].shape[:2]))
     generate_tokens(model, PROMPTS, [stop], greedy)
-    assert rows == [(3, 40), (2, 1), (2, 1), (2, 1)]
+    assert rows == [(1, 48), (2, 1), (2, 1), (2, 1)]  # the prompts share 40 tokens, rounded up
 
 
 @pytest.mark.parametrize("length", [1000, 1100])
@@ -88,3 +90,16 @@ def test_generate_text_returns_prompt_and_continuation_without_dropout(lively):
         ids[0].tolist()
     )
     assert model.training
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen3"])
+def test_rows_that_finish_in_any_order_leave_the_others_as_they_were(tmp_path, kind):
+    folder, draws = save_tiny(tmp_path, kind, initializer_range=0.3), random.Random(0)
+    prompts = [[5, 6, *draws.choices(range(300), k=draws.randrange(12))] for _ in range(24)]
+    sampling, stops = Sampling(temperature=1, max_new_tokens=70), range(0, 300, 25)
+    ours, plain = (
+        generate_tokens(model, prompts, stops, sampling, seed=0)
+        for model in (load(folder)[0], load_plainly(folder))
+    )
+    assert len(set(map(len, ours))) > 10 and max(map(len, ours)) > 50  # so the cache had to grow
+    assert ours == plain

@@ -39,7 +39,7 @@ LAYERS = [
     "support.evaluation",
     "support.pretraining",
     "support.retired",
-    "data_loader utils gpt",
+    "data_loader utils gpt rewards",
     "dpo_pairs dpo_variants",
     "pretrain sft_train dpo_train evaluate generate",
     "break_it compare_runs scaling_laws sentiment_experiment quickstart",

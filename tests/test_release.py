@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 from conftest import (
     FACTS,
-    assert_same_metrics,
     assert_same_weights,
+    read_jsonl,
     save_tiny,
     snapshot,
     write_jsonl,
@@ -30,6 +30,8 @@ NOT_ABOUT_THE_INTERFACE = {
     "tests/test_docs.py": "its docs quote its own code",
     "tests/test_exercises.py": "today's copy covers the same",
     "tests/test_identities.py::test_the_tied_matrix_keeps": "it spies on a private class",
+    "tests/test_generation.py::test_finished_rows": "it expects prompts to be padded",
+    "tests/test_evaluate.py::test_a_model_compared_with_itself": "it counts the metrics",
     "tests/test_memory.py::test_fp16_skips": "it replaces the engine's private parts",
 }
 
@@ -84,11 +86,12 @@ def assert_same_runs(ours, theirs):
     assert len(runs) == 6
     for run in runs:
         assert_same_weights(ours / run.name, run, 1e-4)
-        assert_same_metrics(ours / run.name, run, 1e-4)
+        new, old = (read_jsonl(folder / "metrics.jsonl") for folder in (ours / run.name, run))
+        assert_holds(new, [{k: v for k, v in line.items() if k != "seconds"} for line in old])
         assert {path.name for path in run.iterdir()} <= set(os.listdir(ours / run.name))  # noqa: PTH208
 
 
-def assert_holds(new, old, where="results.json"):
+def assert_holds(new, old, where=""):
     """Everything in `old` stands in `new`, which may have more keys."""
     if isinstance(old, dict):
         for key, value in old.items():
@@ -97,7 +100,7 @@ def assert_holds(new, old, where="results.json"):
         for ours, theirs in zip(new, old, strict=True):
             assert_holds(ours, theirs, where)
     elif isinstance(old, float):
-        assert new == pytest.approx(old, rel=1e-3, abs=1e-3), where
+        assert new == pytest.approx(old, rel=2e-4, abs=2e-4), where
     else:
         assert new == old, where
 

@@ -13,7 +13,13 @@ BLUE, ORANGE, GREEN, GREY = "#0072b2", "#d55e00", "#009e73", "#777777"
 # Every logged metric gets a panel. chosen_x and rejected_x share the panel x.
 _SIDES = {"chosen": GREEN, "rejected": ORANGE}
 _NOT_DRAWN = ("step", "seconds", "grad_norm", "skipped")
-_TITLES = {"margin": "Reward margin", "reward": "Rewards", "logp": "Log-probability of a reply"}
+_TITLES = {
+    "dpo_loss": "DPO loss",
+    "sft_loss": "SFT loss on the chosen reply",
+    "margin": "Reward margin",
+    "reward": "Rewards",
+    "logp": "Log-probability of a reply",
+}
 
 
 def new_figure(panels: int, columns: int, height: float = 2.8) -> tuple["Figure", list[Any]]:

@@ -19,20 +19,29 @@ def _style(index: int) -> dict[str, str]:
     return {"color": _COLOURS[colour], "linestyle": _LINES[turn % len(_LINES)]}
 
 
-def plot_held_out(curves: dict[str, list[tuple[int, float]]]) -> "Figure":
-    figure, [panel] = new_figure(1, 1)
-    figure.set_size_inches(8, 4.5)
-    for index, curve in enumerate(curves.values()):
-        panel.plot(*zip(*curve, strict=True), marker=".", **_style(index))
-    # The loss before training is so high that it would press the rest of the curves together.
-    if all(len(curve) > 2 for curve in curves.values()):
-        losses = [loss for curve in curves.values() for _, loss in curve[1:]]
-        margin = (max(losses) - min(losses)) / 10 or 0.1
-        panel.set_ylim(min(losses) - margin, max(losses) + margin)
-    panel.set(title="Held-out loss", xlabel="step")
-    panel.xaxis.get_major_locator().set_params(integer=True)
+def plot_held_out(
+    curves: dict[str, list[tuple[int, float]]], methods: dict[str, str] | None = None
+) -> "Figure":
+    """Each method has a loss of its own, and so a panel of its own."""
+    kinds = [(methods or {}).get(label, "") for label in curves]
+    figure, axes = new_figure(len(set(kinds)), len(set(kinds)))
+    figure.set_size_inches(4 + 4 * len(axes), 4.5)
+    panels, lines = dict(zip(dict.fromkeys(kinds), axes, strict=True)), []
+    for index, (kind, curve) in enumerate(zip(kinds, curves.values(), strict=True)):
+        lines += panels[kind].plot(*zip(*curve, strict=True), marker=".", **_style(index))
+    for kind, panel in panels.items():
+        drawn = [list(line.get_ydata()) for line in panel.lines]
+        # The loss before training is so high that it would press the rest of the curves together.
+        if all(len(losses) > 2 for losses in drawn):
+            later = [loss for losses in drawn for loss in losses[1:]]
+            margin = (max(later) - min(later)) / 10 or 0.1
+            panel.set_ylim(min(later) - margin, max(later) + margin)
+        title = "Held-out loss" + f": {visible(kind)}" * (len(panels) > 1)
+        panel.set_title(title, parse_math=False)
+        panel.set_xlabel("step")
+        panel.xaxis.get_major_locator().set_params(integer=True)
     labels = [visible(label if len(label) < 40 else "..." + label[-36:]) for label in curves]
-    legend = figure.legend(panel.lines, labels, loc="outside right upper", frameon=False)
+    legend = figure.legend(lines, labels, loc="outside right upper", frameon=False)
     for text in legend.get_texts():
         text.set_parse_math(False)  # a $ in a folder's name stays a $
     return figure

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from support.console import excerpt, visible
 from support.drawing.curves import BLUE, GREEN, GREY, ORANGE, new_figure
-from support.evaluation.metrics import FIGURES, written
+from support.evaluation.metrics import FIGURES, measured, written
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -12,12 +12,12 @@ if TYPE_CHECKING:
 
 def plot_comparison(models: dict[str, Any]) -> "Figure":
     """A panel for each figure, and in it a bar with its interval for each model."""
-    names = [name for name in FIGURES if any(name in m["figures"] for m in models.values())]
+    names = measured(models)
     figure, axes = new_figure(len(names), min(len(names), 3), height=0.75 + 0.3 * len(models))
     labels = [visible(excerpt(label, 24)) for label in models]
     for panel, name in zip(axes, names, strict=True):
-        for place, model in enumerate(models.values()):
-            if found := model["figures"].get(name):
+        for place, found in enumerate(names[name]):
+            if found:
                 panel.barh(place, found["value"], color=(GREY, BLUE, ORANGE, GREEN)[place % 4])
                 panel.plot([found["low"], found["high"]], [place, place], color="black")
                 text = " " + written(found["value"], FIGURES[name].style)

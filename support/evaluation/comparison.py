@@ -1,23 +1,27 @@
-"""Turns what was measured on each model into figures, paired differences and a verdict."""
+"""Turns what was measured on each model into metrics, paired differences and baselines."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
+from support.evaluation.baselines import length_baseline, nearest_answers
 from support.evaluation.lineup import Entrant, EvaluateSettings, Lineup
 from support.evaluation.metrics import (
     FIGURES,
     MIN_ROWS,
+    Figure,
     Tally,
     by_prompt,
     counted_rows,
     difference,
     estimate,
+    in_common,
     mean_of,
     wins,
-    written,
 )
+from support.evaluation.text_metrics import rouge_l, same_text
+from support.evaluation.verdict import extremes, verdict
 from support.rows.records import IGNORE, Record, prompt_text
 
 FORMAT_VERSION = 1
@@ -49,6 +53,13 @@ class Measured:
     sequences: list[Any] = field(default_factory=list)
     log_probs: list[list[float]] = field(default_factory=list)
     ranked: list[RankedPair] = field(default_factory=list)
+    answered: list[int] | None = None  # which of the questions, if not all
+
+    def tally_replies(self, name: str, values: Iterable[float], lineup: Lineup) -> None:
+        """A question that this model did not answer weighs nothing."""
+        rows = range(len(lineup.questions))
+        found = dict(zip(self.answered or rows, mean_of(values), strict=True))
+        self.tallies[name] = [found.get(row, (0, 0)) for row in rows]
 
     def tally_pairs(self, name: str, tally: Tally, lineup: Lineup) -> None:
         """A pair that was left out for this model weighs nothing, so the rows still line up."""
@@ -58,6 +69,7 @@ class Measured:
 
 def compare(results: list[Measured], lineup: Lineup, settings: EvaluateSettings) -> dict[str, Any]:
     """The content of results.json."""
+    replies = _replies(results, lineup)
     scored_on = {"perplexity": lineup.rows, "general_perplexity": lineup.general_text}
     scored_on |= dict.fromkeys(("chosen_perplexity", "preference_accuracy"), lineup.pairs)
     for result in results:
@@ -68,6 +80,8 @@ def compare(results: list[Measured], lineup: Lineup, settings: EvaluateSettings)
         result.entrant.label: {
             "model": result.entrant.name,
             "template": result.entrant.template.name,
+            "answered": len(result.sampled_ids),
+            "by_definition": ["kl", "preference_accuracy"] * (result.entrant is lineup.reference),
             "figures": {
                 name: estimate(tally, figure.exponential)
                 for name, figure in FIGURES.items()
@@ -77,20 +91,23 @@ def compare(results: list[Measured], lineup: Lineup, settings: EvaluateSettings)
         for result in results
     }
     differences = [_differences(before, after) for before, after in pairwise(results)]
+    pairs = _describe_pairs(results)
     return {
         "format_version": FORMAT_VERSION,
         "data": lineup.data.name,
         "rows": len(lineup.rows),
         "reference": lineup.reference.label,
         "habit": settings.habit,
+        "reward": lineup.reward.name if lineup.reward else None,
         "max_new_tokens": settings.max_new_tokens,
         "seed": settings.seed,
         "warnings": lineup.warnings,
         "models": models,
-        "pairs": _describe_pairs(results),
+        "pairs": pairs,
+        "nearest_row": _copying(lineup),
         "differences": differences,
-        "verdict": [_verdict(each, models) for each in differences],
-        "replies": _replies(results, lineup),
+        "verdict": [verdict(each, models, pairs) | extremes(each, replies) for each in differences],
+        "replies": replies,
     }
 
 
@@ -98,49 +115,29 @@ def _differences(before: Measured, after: Measured) -> dict[str, Any]:
     tokenizers = {result.entrant.template.tokenizer.fingerprint for result in (before, after)}
     figures = {}
     for name, figure in FIGURES.items():
-        tallies = before.tallies.get(name, []), after.tallies.get(name, [])
-        if not (rows := min(map(counted_rows, tallies))):
-            continue
-        change = difference(*tallies, figure.exponential)
-        if figure.per_token and len(tokenizers) > 1:
-            reading = "not comparable"
-        elif tallies[0] == tallies[1]:
-            reading = "no difference"
-        elif rows < MIN_ROWS:
-            reading = "too few rows to tell"
-        elif change["low"] <= 0 <= change["high"]:
-            reading = "within noise"
-        elif figure.better:
-            reading = "better" if change["value"] * figure.better > 0 else "worse"
-        else:
-            reading = "changed"
-        figures[name] = {**change, "reading": reading}
+        tallies = before.tallies.get(name), after.tallies.get(name)
+        if tallies[0] and tallies[1] and (change := _change(tallies[0], tallies[1], figure)):
+            is_comparable = len(tokenizers) == 1 or not figure.per_token
+            figures[name] = change if is_comparable else change | {"reading": "not comparable"}
     return {"from": before.entrant.label, "to": after.entrant.label, "figures": figures}
 
 
-def _verdict(changes: dict[str, Any], models: dict[str, Any]) -> dict[str, Any]:
-    """One sentence for each reading that some figure has."""
-    before, after = (models[changes[end]]["figures"] for end in ("from", "to"))
-    sentences = []
-    real = ("better", "worse", "changed")
-    for reading in (
-        *real,
-        "within noise",
-        "too few rows to tell",
-        "not comparable",
-        "no difference",
-    ):
-        parts = []
-        for name, change in changes["figures"].items():
-            if change["reading"] == reading:
-                title, style = FIGURES[name].in_a_sentence, FIGURES[name].style
-                old, new = before[name]["value"], after[name]["value"]
-                moved = " rose" if new > old else " fell"
-                moved += f" from {written(old, style)} to {written(new, style)}"
-                parts.append(title + moved * (reading in real))
-        if parts:
-            sentences.append(f"{reading.capitalize()}: {'; '.join(parts)}.")
-    return {"title": f"From {changes['from']} to {changes['to']}", "sentences": sentences}
+def _change(before: Tally, after: Tally, figure: Figure) -> dict[str, Any] | None:
+    before, after = in_common(before, after)
+    if not before:
+        return None
+    change = difference(before, after, figure.exponential)
+    if before == after:
+        reading = "no difference"
+    elif len(before) < MIN_ROWS:
+        reading = "too few rows to tell"
+    elif change["low"] <= 0 <= change["high"]:
+        reading = "within noise"
+    elif figure.better:
+        reading = "better" if change["value"] * figure.better > 0 else "worse"
+    else:
+        reading = "changed"
+    return {**change, "reading": reading}
 
 
 def _describe_pairs(results: list[Measured]) -> dict[str, Any] | None:
@@ -150,29 +147,59 @@ def _describe_pairs(results: list[Measured]) -> dict[str, Any] | None:
     if not chosen:
         return None
     keys = [record.key for record in last.pair_records]
+    rule, scores = length_baseline(chosen, rejected)
+    baseline = by_prompt(mean_of(scores), keys)
+    correct = [wins(pair.margin, 0) for pair in last.ranked]
+    accuracy = by_prompt(mean_of(correct), keys) if correct else None
     return {
         "count": len(chosen),
         "chosen_length": estimate(by_prompt(mean_of(chosen), keys)),
         "rejected_length": estimate(by_prompt(mean_of(rejected), keys)),
         "pick_the_longer": estimate(by_prompt(mean_of(map(wins, chosen, rejected)), keys)),
+        "pick_the_shorter": estimate(by_prompt(mean_of(map(wins, rejected, chosen)), keys)),
+        "length_rule": rule,
+        "length_baseline": estimate(baseline),
+        "model": last.entrant.label,
+        "beyond_length": accuracy and _change(baseline, accuracy, FIGURES["preference_accuracy"]),
+    }
+
+
+def _copying(lineup: Lineup) -> dict[str, Any] | None:
+    """What it scores to copy the answer of the nearest training row."""
+    questions = lineup.questions
+    if not (questions and lineup.trained_on):
+        return None
+    copied = nearest_answers(questions, lineup.trained_on)
+    answers, keys = [row.reply for row in questions], [row.key for row in questions]
+    return {
+        name: estimate(by_prompt(mean_of(map(metric, copied, answers)), keys))
+        for name, metric in (("rouge_l", rouge_l), ("exact_match", same_text))
     }
 
 
 def _replies(results: list[Measured], lineup: Lineup) -> list[dict[str, Any]]:
     demos = len(lineup.demo_prompts)
-    asked = [(prompt, None) for prompt in lineup.demo_prompts]
-    rows = []
-    for index, (prompt, answer) in enumerate(
-        [*asked, *((q.prompt, q.reply) for q in lineup.questions)]
-    ):
-        replies = {}
-        for result in results:
-            template, ids = result.entrant.template, result.greedy_ids[index]
-            sampled = result.sampled_ids[index - demos] if index >= demos else None
-            replies[result.entrant.label] = {
+    asked = [(p, None) for p in lineup.demo_prompts] + [
+        (q.prompt, q.reply) for q in lineup.questions
+    ]
+    rows: list[dict[str, Any]] = [
+        {"prompt": prompt_text(prompt), "answer": answer, "replies": {}} for prompt, answer in asked
+    ]
+    for result in results:
+        label, template = result.entrant.label, result.entrant.template
+        for row in rows:
+            row["replies"][label] = {"answered": False, "greedy": "", "stops": False}
+            row["replies"][label] |= {"sampled": None, "reward": None}
+        questions = result.answered or range(len(lineup.questions))
+        places = [*range(demos), *(demos + question for question in questions)]
+        samples = [None] * demos + [template.decode_reply(ids) for ids in result.sampled_ids]
+        for place, ids, sample in zip(places, result.greedy_ids, samples, strict=True):
+            rewards = result.tallies.get("reward") if place >= demos else None
+            rows[place]["replies"][label] = {
+                "answered": True,
                 "greedy": template.decode_reply(ids),
                 "stops": template.has_stopped(ids),
-                "sampled": None if sampled is None else template.decode_reply(sampled),
+                "sampled": sample,
+                "reward": rewards[place - demos][0] if rewards else None,
             }
-        rows.append({"prompt": prompt_text(prompt), "answer": answer, "replies": replies})
     return rows

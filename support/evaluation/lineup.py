@@ -1,6 +1,7 @@
 """Decides what an evaluation compares: which models, against which reference, on which rows."""
 
 import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar
@@ -8,6 +9,7 @@ from typing import ClassVar
 from support.commands import script
 from support.console import count, say, warn
 from support.errors import UserError
+from support.evaluation.scoring import Scorer, load_reward
 from support.evaluation.text_metrics import ENDS_WITH_EXAMPLE
 from support.history.run_file import Run, read_run
 from support.lm.decoding import context_length
@@ -42,6 +44,9 @@ class EvaluateSettings(DataSettings, MachineSettings):
     """Most rows, and most pairs, to score."""
     max_new_tokens: int = 64
     """A reply that has not ended after this many tokens does not count as stopping."""
+    reward: str | None = None
+    """A name in rewards.py, or FILE.py:FUNCTION. By default the one that DPO used if it is in
+    rewards.py, else no-repeats."""
     habit: str = ENDS_WITH_EXAMPLE
     """A regular expression to count in greedy replies. By default a closing 'For example, ...'."""
 
@@ -79,6 +84,8 @@ class Lineup:
     pairs: list[Record]
     general_text: list[Record]
     warnings: list[str]
+    trained_on: list[Record] = field(default_factory=list)  # by the first post-training run
+    reward: Scorer | None = None
 
     @property
     def questions(self) -> list[Record]:
@@ -90,8 +97,13 @@ class Lineup:
         return [ask(prompt) for prompt in DEMO_PROMPTS]
 
 
-def choose_lineup(settings: EvaluateSettings) -> Lineup:
+def choose_lineup(
+    settings: EvaluateSettings,
+    rewards: Mapping[str, Callable[[str, str, str], float]] | None = None,
+) -> Lineup:
+    """`rewards` are the shipped ones, by name."""
     warnings: list[str] = []
+    reward = load_reward(settings.reward, rewards or {}) if settings.reward else None
     names = _label(settings.models) if settings.models else _usual_models(warnings)
     runs = {name: read_run(name) for name in names.values()}
     trained = {name: run for name, run in runs.items() if run}
@@ -141,11 +153,36 @@ def choose_lineup(settings: EvaluateSettings) -> Lineup:
             f"there is no KL or preference accuracy for {', '.join(unlike)}: the reference, "
             f"{reference.label}, has another tokenizer, template or length limit."
         )
+    if rewards and not reward:
+        used = trained[last_aligned].settings.get("reward") if last_aligned else None
+        # run.json may name a file, but only the command may have one run.
+        reward = load_reward(used if used in list(rewards) else None, rewards)
+        if used and used != reward.name:
+            warnings.append(
+                f"{last_aligned} was trained for the reward {used}, but {reward.name} is scored "
+                "here. Pass yours as --reward."
+            )
+    trained_on = _training_rows(first_run, file, warnings) if first_run else []
     say(f"Comparing {', '.join(names)}: {count(len(rows), 'row')}, {count(len(pairs), 'pair')}.")
     for warning in warnings:
         warn(warning)
     general_text = read_data_file(GENERAL_TEXT).records
-    return Lineup(entrants, reference, file.path, rows, pairs, general_text, warnings)
+    return Lineup(
+        entrants, reference, file.path, rows, pairs, general_text, warnings, trained_on, reward
+    )
+
+
+def _training_rows(run: Run, scored: DataFile, warnings: list[str]) -> list[Record]:
+    file = scored
+    if file.fingerprint != run.data_fingerprint:
+        try:
+            settings = inherit(DataSettings(), run)
+            file = read_data_file(settings.data or SHIPPED_DATA, settings)
+        except (UserError, OSError):
+            warnings.append("the training file does not open, so copying from it is not scored.")
+            return []
+    keys = set(run.trained_on)
+    return [row for row in file.records if row.kind == "reply" and row.key in keys]
 
 
 def _usual_models(warnings: list[str]) -> dict[str, str]:

@@ -5,7 +5,7 @@ bootstrap: draw as many rows with replacement, recompute, repeat, and keep the m
 """
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,9 @@ class Figure(NamedTuple):
 
 FIGURES = {
     "perplexity": Figure("Reply perplexity", ",.1f", -1, exponential=True, per_token=True),
+    "reward": Figure("Reward", ".3f", +1),
+    "loops": Figure("Share that loops", ".0%", -1),
+    "exact_match": Figure("Exact match", ".0%", +1),
     "stops": Figure("Share that stops", ".0%", +1),
     "length": Figure("Reply length in tokens", ".1f", per_token=True),
     "rouge_l_greedy": Figure("Greedy ROUGE-L", ".3f", +1),
@@ -54,6 +57,18 @@ def written(value: float, style: str, signed: bool = False) -> str:
     return f"{value:{'+' * signed}z{style if abs(value) < 1e6 else '.1e'}}"
 
 
+def measured(models: dict[str, Any]) -> dict[str, list[Estimate | None]]:
+    """Each metric of results.json, for each model. What holds by definition is left out."""
+    table = {
+        name: [
+            None if name in model.get("by_definition", ()) else model["figures"].get(name)
+            for model in models.values()
+        ]
+        for name in FIGURES
+    }
+    return {name: estimates for name, estimates in table.items() if any(estimates)}
+
+
 def mean_of(values: Iterable[float]) -> Tally:
     return [(float(value), 1.0) for value in values]
 
@@ -75,25 +90,32 @@ def counted_rows(tally: Tally) -> int:
     return sum(below > 0 for _, below in tally)
 
 
+def in_common(first: Tally, second: Tally) -> tuple[Tally, Tally]:
+    """Only the rows that count for both."""
+    both = [rows for rows in zip(first, second, strict=True) if rows[0][1] and rows[1][1]]
+    return [rows[0] for rows in both], [rows[1] for rows in both]
+
+
 def estimate(tally: Tally, exponential: bool = False) -> Estimate:
     return _interval(_resampled(tally, exponential))
 
 
 def difference(before: Tally, after: Tally, exponential: bool = False) -> Estimate:
     """Paired: both models are scored on the same draws, so a hard row weighs on both alike."""
+    before, after = in_common(before, after)
     return _interval(_resampled(after, exponential) - _resampled(before, exponential))
 
 
 def _resampled(tally: Tally, exponential: bool) -> NDArray[np.float64]:
     """The figure on the rows as they are, followed by its value on each resample."""
-    rows, draws = np.array(tally, dtype=np.float64), np.random.default_rng(0)
+    rows = np.array([row for row in tally if row[1]], dtype=np.float64)
+    draws = np.random.default_rng(0)
     resamples = (rows[draws.integers(len(rows), size=len(rows))] for _ in range(RESAMPLES))
     sums = np.array([rows.sum(axis=0), *(resample.sum(axis=0) for resample in resamples)])
-    with np.errstate(invalid="ignore"):  # a resample may hold only rows that were left out
-        ratios = sums[:, 0] / sums[:, 1]
+    ratios = sums[:, 0] / sums[:, 1]
     return np.exp(ratios.clip(max=700)) if exponential else ratios
 
 
 def _interval(values: NDArray[np.float64]) -> Estimate:
-    low, high = np.nanpercentile(values[1:], [2.5, 97.5])
+    low, high = np.percentile(values[1:], [2.5, 97.5])
     return {"value": float(values[0]), "low": float(low), "high": float(high)}

@@ -14,7 +14,7 @@ from support.console import excerpt, heading, say, show_table, visible, warn
 from support.drawing.curves import plot_run
 from support.evaluation.chart import plot_comparison
 from support.evaluation.comparison import Measured, RankedPair
-from support.evaluation.metrics import FIGURES, Estimate, written
+from support.evaluation.metrics import FIGURES, Estimate, measured, written
 from support.evaluation.text_metrics import ENDS_WITH_EXAMPLE
 from support.history.run_file import read_metrics
 from support.lm.tokenizer import Tokenizer
@@ -41,39 +41,57 @@ def _interval(estimate: Estimate, style: str) -> str:
     return f"{written(estimate['low'], style)} to {written(estimate['high'], style)}"
 
 
-def _figures_present(summary: dict[str, Any]) -> list[str]:
-    models = summary["models"].values()
-    return [name for name in FIGURES if any(name in model["figures"] for model in models)]
-
-
 def _footnotes(summary: dict[str, Any]) -> list[str]:
     habit = summary["habit"]
     habit = 'a closing "For example, ..."' if habit == ENDS_WITH_EXAMPLE else f"a match for {habit}"
-    notes = [f"The reference is {summary['reference']}. The habit is {habit}."]
-    if pairs := summary["pairs"]:
-        longer = pairs["pick_the_longer"]
+    reward = f" The reward is {summary['reward']}." * bool(summary["reward"])
+    notes = [f"The reference is {summary['reference']}.{reward} The habit is {habit}."]
+    asked = len(summary["replies"]) - len(DEMO_PROMPTS)
+    for label, model in summary["models"].items():
+        if model["answered"] < asked:
+            notes.append(
+                f"{label} answered only {model['answered']} of the {asked} prompts, as none of "
+                "those replies stopped. A model named in --models answers all."
+            )
+    if copying := summary["nearest_row"]:
+        rouge, exact = copying["rouge_l"], copying["exact_match"]
         notes.append(
-            f'On the {pairs["count"]} pairs, "pick the longer" scores {_value(longer, ".0%")} '
-            f"({_interval(longer, '.0%')}): chosen replies average "
+            "Copying the nearest training row's answer scores a ROUGE-L of "
+            f"{_value(rouge, '.3f')} ({_interval(rouge, '.3f')}) and {_value(exact, '.0%')} exact "
+            "matches."
+        )
+    if pairs := summary["pairs"]:
+        baseline = pairs["length_baseline"]
+        notes.append(
+            f'On the {pairs["count"]} pairs, "{pairs["length_rule"]}" scores '
+            f"{_value(baseline, '.0%')} ({_interval(baseline, '.0%')}): chosen replies average "
             f"{pairs['chosen_length']['value']:.1f} tokens, rejected ones "
             f"{pairs['rejected_length']['value']:.1f}."
         )
     return notes
 
 
+def _print_replies(row: dict[str, Any], labels: list[str], title: str = "") -> None:
+    heading(f"{title}> {excerpt(row['prompt'])}")
+    replies = (row["replies"][label] for label in labels)
+    cells = [excerpt(r["greedy"], 300) + " [does not stop]" * (not r["stops"]) for r in replies]
+    show_table(labels, [cells])
+
+
 def _print(summary: dict[str, Any]) -> None:
     labels = list(summary["models"])
-    for row in summary["replies"][: len(DEMO_PROMPTS) + 1]:
-        heading(f"> {excerpt(row['prompt'])}")
-        replies = row["replies"].values()
-        cells = [excerpt(r["greedy"], 300) + " [does not stop]" * (not r["stops"]) for r in replies]
-        show_table(labels, [cells])
+    for row in summary["replies"][: len(DEMO_PROMPTS)]:
+        _print_replies(row, labels)
+    for last in summary["verdict"][-1:]:
+        for end in ("gained", "lost"):
+            for place in last[end][:1]:
+                title = f"{end.capitalize()} most reward "
+                _print_replies(summary["replies"][place], [last["from"], last["to"]], title)
 
     heading(f"On {summary['rows']} rows of {summary['data']}, with 95% intervals")
     rows = []
-    for name in _figures_present(summary):
+    for name, estimates in measured(summary["models"]).items():
         style = FIGURES[name].style
-        estimates = (model["figures"].get(name) for model in summary["models"].values())
         cells = [f"{_value(e, style)} ({_interval(e, style)})" if e else "-" for e in estimates]
         rows.append([FIGURES[name].title, *cells])
     show_table(["", *labels], rows)
@@ -81,8 +99,7 @@ def _print(summary: dict[str, Any]) -> None:
         say(note)
     for verdict in summary["verdict"]:
         heading(verdict["title"])
-        for sentence in verdict["sentences"]:
-            say(f"  {sentence}")
+        show_table(["", "", "before", "after"], (list(row.values()) for row in verdict["table"]))
     for warning in summary["warnings"]:
         warn(warning)
 
@@ -136,7 +153,8 @@ def _page(summary: dict[str, Any], results: list[Measured]) -> str:
     pages.filters |= {"value": _value, "interval": _interval}
     return pages.get_template("report.html.jinja").render(
         summary,
-        figures={name: FIGURES[name] for name in _figures_present(summary)},
+        figures=FIGURES,
+        measured=measured(summary["models"]),
         footnotes=_footnotes(summary),
         curves=curves,
         shown_replies=summary["replies"][:REPLIES_SHOWN],

@@ -1,13 +1,26 @@
 """Figures that are read off a reply's words."""
 
-import re
+import unicodedata
+
+import regex
+
+from support.rows.records import tidy
 
 # The habit that preference_data.jsonl prefers: the last sentence gives an example.
 ENDS_WITH_EXAMPLE = r"For example,(?!.*[.!?]\s+[A-Z])"
 
+# These scripts put no spaces between words, so each character counts as one. Unlike re's, this \w
+# takes in the marks that spell a vowel in Hindi.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_WORD = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[\p{{L}}\p{{N}}_][\w--[{_UNSPACED}]]*", regex.V1)
+
 
 def words(text: str) -> list[str]:
-    return re.findall(r"\w+", text.lower())
+    return _WORD.findall(unicodedata.normalize("NFC", text).lower())
+
+
+def same_text(reply: str, answer: str) -> bool:
+    return tidy(reply.replace("\r\n", "\n")) == tidy(answer.replace("\r\n", "\n"))
 
 
 def rouge_l(reply: str, reference: str) -> float:
@@ -21,8 +34,13 @@ def rouge_l(reply: str, reference: str) -> float:
     return 2 * longest[-1] / max(len(ours) + len(theirs), 1)
 
 
-def repetition(reply: str) -> float:
-    """The share of a reply's three-word runs that stood in it before."""
+def repetition(reply: str, size: int = 3) -> float:
+    """The share of a reply's runs of that many words that stood in it before."""
     said = words(reply)
-    runs = list(zip(said, said[1:], said[2:], strict=False))
+    runs = list(zip(*(said[start:] for start in range(size)), strict=False))
     return 1 - len(set(runs)) / len(runs) if runs else 0.0
+
+
+def loops(reply: str) -> bool:
+    """Whether a run of four words stands in it twice."""
+    return repetition(reply, size=4) > 0

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from support.fast.kv_cache import KeyValueCache
+
 # Architectures that are plain causal attention followed by one matrix product. Any other (soft-
 # capped or scaled logits, sliding windows, recurrent layers) runs as transformers wrote it.
 EXACT_FOR = ("gpt2", "llama", "qwen2", "qwen3")
@@ -106,7 +108,9 @@ def pack(input_ids: Tensor, learned: Tensor) -> Packing:
     return Packing(*map(input_ids.new_tensor, (packed + spare, slot, origin + spare)))
 
 
-def packed_hidden_states(model: Any, packing: Packing, embedded: Tensor) -> Tensor:
+def packed_hidden_states(
+    model: Any, packing: Packing, embedded: Tensor, stored: KeyValueCache | None = None
+) -> Tensor:
     """From each packed token's embedding to its last hidden state, both [packed, width]."""
     body = without_peft(model).base_model
     return body(
@@ -114,6 +118,7 @@ def packed_hidden_states(model: Any, packing: Packing, embedded: Tensor) -> Tens
         position_ids=(packing.origin % packing.slot.shape[1])[None],
         attention_mask=packing.slot.new_ones(1, 1, 1, 1),  # unused; if 4-D, none is built
         packing=packing,
+        stored=stored,
         use_cache=False,
     ).last_hidden_state[0]
 
@@ -125,9 +130,13 @@ def _attention(
     value: Tensor,
     attention_mask: Tensor | None,
     packing: Packing | None = None,
+    stored: KeyValueCache | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    if packing is None:  # an ordinary call, such as generation
+    if stored and packing is None:  # one new token a row
+        mixed = stored.attend(module.layer_idx, query, key, value, options["scaling"])
+        return mixed.transpose(1, 2), None
+    if packing is None:  # an ordinary call
         from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
@@ -137,6 +146,8 @@ def _attention(
         return rows.unflatten(0, tuple(packing.slot.shape)).transpose(1, 2)
 
     query, key, value = as_rows(query), as_rows(key), as_rows(value)
+    if stored:
+        stored.fill(module.layer_idx, key, value)
     grouped = query.shape[1] != key.shape[1]
     mixed = F.scaled_dot_product_attention(
         query, key, value, is_causal=True, scale=options["scaling"], enable_gqa=grouped

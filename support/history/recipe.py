@@ -14,7 +14,12 @@ _FREE = (
     "data val_data model output_dir device resume save_every keep_last log_every eval_every "
     "report_to gradient_checkpointing skip_bad_rows attention tokens_dir"
 )
-_CONTENTS = {"data": "the text of --data", "held_out": "the held-out rows", "model": "--model"}
+_CONTENTS = {
+    "data": "the text of --data",
+    "held_out": "the held-out rows",
+    "model": "--model",
+    "reward_file": "the file of --reward",
+}
 
 
 def make_recipe(settings: Any, **facts: object) -> Recipe:
@@ -32,7 +37,12 @@ def brought_up_to_date(stored: Recipe, now: Recipe, settings: Any) -> Recipe:
     older = {
         flag(field.name): field.metadata.get("older", _default(field)) for field in fields(settings)
     }
-    return _as_stored({name: older.get(name) for name in now} | stored)
+    filled = _as_stored({name: older.get(name) for name in now} | stored)
+    if now.keys() - stored.keys():  # a flag that is now unset by default then had that value
+        filled |= {
+            name: None for name in now if now[name] is None and filled[name] == older.get(name)
+        }
+    return filled
 
 
 def _default(field: Field[Any]) -> Any:

@@ -6,11 +6,15 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
+from support.fast import prepacked
+from support.fast.kv_cache import KeyValueCache
 from support.fast.matmul import fast_products, product
 from support.fast.output_layer import centred_slices, compute_dtype
-from support.fast.packing import is_packed, without_peft
+from support.fast.packing import is_packed, pack, packed_hidden_states, without_peft
 
 MAX_ROWS = 128
 MAX_CACHED_TOKENS = 12_000  # for GPT-2 in fp32, 0.9 GB
@@ -94,8 +98,7 @@ class Decoder:
         self.cache = output.cache if self.use_cache else None
         if not self.head:
             return output.logits[:, -1].float()
-        hidden = output.last_hidden_state[:, -1].to(self.head[0].dtype)
-        return torch.cat([product(hidden, part.T) for part in self.head], dim=1).float()
+        return _logits(output.last_hidden_state[:, -1], self.head)
 
     def append(self, tokens: Tensor, keep: list[int]) -> None:
         """Add a token to each row, and go on with only the rows in `keep`."""
@@ -107,3 +110,56 @@ class Decoder:
             self.unread, self.mask = self.unread[rows], self.mask[rows]
             if self.cache is not None:
                 self.cache.reorder_cache(rows)
+
+
+class _PackedDecoder:
+    """A Decoder that reads the prompts packed, and keeps its cache in place."""
+
+    def __init__(self, model: Any, prompts: list[list[int]]) -> None:
+        self.model, self.weight = model, model.get_output_embeddings().weight
+        self.head = list(centred_slices(self.weight, compute_dtype(self.weight)))
+        self.products = prepacked.Prepacked() if prepacked.suits(model, len(prompts)) else None
+        self.places = list(range(len(prompts)))  # where each row lies in the cache
+        ids = pad_sequence([torch.tensor(ids) for ids in prompts], True).to(model.device)
+        self.cache = KeyValueCache(ids.new_tensor([len(each) for each in prompts]))
+        is_last = torch.arange(ids.shape[1], device=ids.device) == self.cache.lengths[:, None] - 1
+        packing = pack(ids, is_last)
+        embedded = model.get_input_embeddings()(packing.tokens)
+        with fast_products(embedded):
+            hidden = packed_hidden_states(model, packing, embedded, self.cache)
+        self.hidden = hidden[packing.slot[:, : ids.shape[1]][is_last]]
+
+    def next_logits(self) -> Tensor:
+        if not self.products:
+            return _logits(self.hidden[self.places], self.head)
+        with self.products:
+            return F.linear(self.hidden[self.places], self.weight, None)
+
+    def append(self, tokens: Tensor, keep: list[int]) -> None:
+        if len(keep) < len(tokens):
+            self.places = self.cache.keep([self.places[row] for row in keep])
+        unread = tokens.new_empty(len(keep), 1)
+        unread[self.places, 0] = tokens[keep]
+        self.cache.advance()
+        with self.products or fast_products(self.head[0]):
+            output = without_peft(self.model).base_model(
+                input_ids=unread,
+                position_ids=self.cache.lengths[:, None] - 1,
+                attention_mask=unread.new_ones(1, 1, 1, 1),  # unused; if 4-D, none is built
+                stored=self.cache,
+                use_cache=False,
+            )
+        self.hidden = output.last_hidden_state[:, 0]
+
+
+def start_decoding(
+    model: Any, prompts: list[list[int]], use_cache: bool
+) -> Decoder | _PackedDecoder:
+    if use_cache and is_packed(model):
+        return _PackedDecoder(model, prompts)
+    return Decoder(model, prompts, use_cache)
+
+
+def _logits(hidden: Tensor, head: list[Tensor]) -> Tensor:
+    hidden = hidden.to(head[0].dtype)
+    return torch.cat([product(hidden, part.T) for part in head], dim=1).float()

@@ -88,9 +88,10 @@ class Job(Generic[_Read]):
 
 
 @contextmanager
-def start_job(method: Method, data: _Input) -> Iterator[Job[_Input]]:
+def start_job(method: Method, data: _Input, **facts: object) -> Iterator[Job[_Input]]:
+    """`facts` are whatever else decides the weights, for --resume to compare."""
     engine, draft = Engine(data.settings), data.settings.output_dir / DRAFT
-    saves, log = Saves(method.name, data, engine), RunLog(draft, engine, method.shown)
+    saves, log = Saves(method.name, data, engine, **facts), RunLog(draft, engine, method.shown)
     job = Job(method.name, data, engine, saves, log, draft, method)
     if job.is_finished:
         say(f"The run in {draft.parent} has already finished.")

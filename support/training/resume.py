@@ -37,7 +37,7 @@ Value = TypeVar("Value")
 
 
 class Saves:
-    def __init__(self, method: str, data: Prepared[Any], engine: Engine) -> None:
+    def __init__(self, method: str, data: Prepared[Any], engine: Engine, **facts: object) -> None:
         self.data, self.engine = data, engine
         settings = self.settings = data.settings
         if settings.keep_best and not data.held_out_fingerprint:
@@ -51,6 +51,7 @@ class Saves:
             processes=engine.processes,
             sharding=engine.sharding,
             fp16=engine.machine.fp16,
+            **facts,
         )
         self.folder = self._own_folder()
         self.resumed: dict[str, Any] = {}  # the state.json of the save to go on from
@@ -103,6 +104,9 @@ class Saves:
             )
         else:
             warn(f"{self.settings.output_dir} holds no save, so the run starts from its beginning.")
+
+    def remembers(self, name: str) -> bool:
+        return name in self._remembered
 
     def remember(self, name: str, compute: Callable[[], Value]) -> Value:
         """Compute a JSON value once. Every process, and a resumed run, gets that same value."""

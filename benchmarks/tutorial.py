@@ -1,0 +1,70 @@
+"""The four steps with no flags, beside an earlier commit: python -m benchmarks.tutorial
+
+Each step runs on the CPU in a process of its own, start-up included. Run nothing else meanwhile.
+"""
+
+import io
+import subprocess
+import tempfile
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.processes import PROJECT, Cost, run
+from quickstart import STEPS
+from support.cli import run_script
+from support.console import say, show_table
+from support.errors import UserError
+from support.lm.hub import model_folder
+from support.settings import GPT2, Precision
+
+
+@dataclass(kw_only=True)
+class Settings:
+    commits: tuple[str, ...] = ("239a786",)
+    """Commits to time as well as the working tree."""
+    precision: Precision = "fp32"
+    """Type for matrix products."""
+    output_dir: Path | None = None
+    """Keep each side's checkpoints, report and output here."""
+
+
+def _unpack(commit: str, folder: Path) -> Path:
+    command = ["git", "archive", "--format=zip", commit]
+    done = subprocess.run(command, cwd=PROJECT, capture_output=True, check=False)
+    if done.returncode:
+        raise UserError(f"git does not know the commit {commit}. Fetch the whole history.")
+    zipfile.ZipFile(io.BytesIO(done.stdout)).extractall(folder)
+    return folder
+
+
+def _time(code: Path, folder: Path, precision: Precision) -> list[Cost]:
+    folder.mkdir(parents=True)
+    costs = []
+    for step in STEPS:
+        flags = ["--device", "cpu", "--precision", precision] if step != STEPS[0] else []
+        costs.append(cost := run(code / step, *flags, cwd=folder))
+        (folder / step).with_suffix(".log").write_text(cost.output, encoding="utf-8")
+        say(f"{folder.name}, {step}: {cost.seconds:.0f} s", "dim")
+    return costs
+
+
+def main(settings: Settings) -> None:
+    model_folder(GPT2, weights=True)  # so that no side pays for the download
+    with tempfile.TemporaryDirectory() as scratch:
+        sides = {
+            commit: _unpack(commit, Path(scratch, "code", commit)) for commit in settings.commits
+        }
+        rows = []
+        for name, code in (sides | {"working-tree": PROJECT}).items():
+            costs = _time(code, (settings.output_dir or Path(scratch)) / name, settings.precision)
+            seconds = [cost.seconds for cost in costs]
+            peak = max(cost.gigabytes for cost in costs)
+            rows.append(
+                [name, *(f"{each:.0f}" for each in (*seconds, sum(seconds))), f"{peak:.1f}"]
+            )
+    show_table(["seconds", *STEPS, "in all", "peak GB"], rows)
+
+
+if __name__ == "__main__":
+    run_script(main, Settings, __doc__)

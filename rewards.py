@@ -1,0 +1,69 @@
+"""What makes a reply good? A reward is a function that answers with a number.
+
+dpo_train.py makes its pairs by one, and evaluate.py reports its mean. Choose one of these with
+--reward NAME, or write your own in a file and pass --reward FILE.py:FUNCTION:
+
+    def brief(prompt: str, reply: str, answer: str) -> float:
+        return -len(reply.split())
+
+`answer` is the data's own reply to the prompt, or empty. Higher is better.
+
+The one idea: the model learns the reward, not what you meant by it. Ask what the laziest reply with
+full marks would be. For `brief` it is one word, and for `valid_json` it is {}.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from decimal import Decimal
+
+from support.evaluation import text_metrics
+
+Reward = Callable[[str, str, str], float]
+
+
+def no_repeats(prompt: str, reply: str, answer: str) -> float:
+    """The share of the reply's three-word runs that it has not said before. Silence gets 0."""
+    return 1 - text_metrics.repetition(reply) if reply.strip() else 0.0
+
+
+def exact_match(prompt: str, reply: str, answer: str) -> float:
+    """1 if the reply is the answer, but for the space around it."""
+    return float(text_metrics.same_text(reply, answer))
+
+
+def valid_json(prompt: str, reply: str, answer: str) -> float:
+    """1 if the whole reply is a JSON object or array."""
+    try:
+        value = json.loads(reply, parse_constant=int)  # int refuses NaN, which is not JSON
+    except (ValueError, RecursionError):
+        return 0.0
+    return float(isinstance(value, dict | list))
+
+
+def final_number(prompt: str, reply: str, answer: str) -> float:
+    """1 if the reply's last number is the answer's last number, as in a worked sum."""
+    ours, theirs = _last_number(reply), _last_number(answer)
+    return float(ours is not None and ours == theirs)
+
+
+def _last_number(text: str) -> Decimal | None:
+    # 1,200.50 is one number, and the dash of 5-3 is no sign.
+    text = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", text).replace("\N{MINUS SIGN}", "-")
+    numbers = re.findall(r"(?:(?<![\w)])-)?(?:\d+(?:\.\d+)?|(?<![\w.])\.\d+)", text)
+    return Decimal(numbers[-1]) if numbers else None
+
+
+def rouge_l(prompt: str, reply: str, answer: str) -> float:
+    """How much of the answer's wording the reply shares. Chapter 4 explains it."""
+    return text_metrics.rouge_l(reply, answer)
+
+
+# Each of these gives 0 at worst, and 1 at best. The first is the default.
+REWARDS: dict[str, Reward] = {
+    "no-repeats": no_repeats,
+    "exact-match": exact_match,
+    "valid-json": valid_json,
+    "final-number": final_number,
+    "rouge-l": rouge_l,
+}

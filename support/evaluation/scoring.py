@@ -1,0 +1,116 @@
+"""Finds the function that --reward names, checks its numbers, and says if they give no pairs."""
+
+import hashlib
+import inspect
+import math
+import runpy
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from support.console import count, excerpt
+from support.errors import UserError, first_line
+from support.lm.templates import Template
+from support.rows.records import Record, prompt_text
+
+_Sides = list[tuple[list[int], list[int]]]  # for each prompt, the ids of two replies
+
+
+@dataclass(frozen=True)
+class Scorer:
+    name: str
+    function: Callable[[str, str, str], Any]
+    full_marks: float = math.inf  # no reply can score higher
+    fingerprint: str | None = None  # of the file that it came from
+
+    def __call__(self, record: Record, reply: str) -> float:
+        """The reward of a reply to the record's prompt."""
+        try:
+            value = self.function(prompt_text(record.prompt), reply, record.reply)
+        except (Exception, SystemExit) as error:  # the user's code may raise anything
+            raise self._fault(f"raised {_described(error)}", reply) from error
+        try:
+            if not isinstance(value, str | bytes) and math.isfinite(value):
+                return float(value)
+        except (TypeError, ValueError, OverflowError):
+            pass
+        raise self._fault(f"returned {excerpt(repr(value), 60)}", reply)
+
+    def _fault(self, what: str, reply: str) -> UserError:
+        return UserError(
+            f'The reward {self.name} {what} for the reply "{excerpt(reply)}". '
+            "Make it return a finite number for any text."
+        )
+
+
+def load_reward(wanted: Any, shipped: Mapping[str, Callable[[str, str, str], float]]) -> Scorer:
+    """`wanted` is a shipped name, FILE.py:FUNCTION, a function, or None for the first shipped."""
+    spelled = wanted.strip().lower().replace("_", "-") if isinstance(wanted, str) else None
+    for name, function in shipped.items():
+        if wanted is None or wanted is function or spelled == name:
+            return Scorer(name, function, full_marks=1.0)
+    if callable(wanted):
+        return _checked(Scorer(getattr(wanted, "__name__", type(wanted).__name__), wanted))
+    file, _, name = str(wanted).rpartition(":")
+    if not file.lower().endswith(".py"):
+        raise UserError(f"--reward is {wanted}. Give FILE.py:FUNCTION, or {', '.join(shipped)}.")
+    path = Path(file).expanduser()
+    if not path.is_file():
+        raise UserError(f"{path} does not exist. Check the path in --reward.")
+    found = _run(path).get(name)
+    if not callable(found):
+        raise UserError(f'{path} has no function "{name}". Check the name in --reward.')
+    digest = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+    return _checked(Scorer(str(wanted), found, fingerprint=digest))
+
+
+def _run(path: Path) -> dict[str, Any]:
+    sys.path.append(str(path.resolve().parent))  # it may import the files beside it
+    try:
+        return runpy.run_path(str(path))
+    except (Exception, SystemExit) as error:
+        raise UserError(f"{path} does not run: {_described(error)}. Correct it.") from error
+
+
+def _checked(scorer: Scorer) -> Scorer:
+    try:
+        inspect.signature(scorer.function).bind("prompt", "reply", "answer")
+    except (TypeError, ValueError):
+        raise UserError(
+            f"The reward {scorer.name} has other arguments. Make them (prompt, reply, answer)."
+        ) from None
+    return scorer
+
+
+def _described(error: Any) -> str:
+    return f"{type(error).__name__} ({first_line(error)})"
+
+
+def without_ties(records: list[Record], sides: _Sides) -> tuple[list[Record], _Sides]:
+    kept = [row for row, (chosen, rejected) in enumerate(sides) if chosen != rejected]
+    return [records[row] for row in kept], [sides[row] for row in kept]
+
+
+def too_few_pairs(records: list[Record], sides: _Sides, template: Template, reward: Scorer) -> str:
+    """Why and what to try, unless 8 prompts or a tenth of them have a pair."""
+    differing = without_ties(records, sides)[1]
+    found = sum(all(template.decode_reply(ids).strip() for ids in pair) for pair in differing)
+    if found >= min(8, len(records) / 10):
+        return ""
+    full = sum(
+        reward(record, template.decode_reply(rejected, record.prompt)) >= reward.full_marks
+        for record, (_, rejected) in zip(records, sides, strict=True)
+    )
+    problem = f"{reward.name} gave {count(found, 'pair')} from {count(len(records), 'prompt')}"
+    if full >= len(records) - full - found:
+        return (
+            f"The reward {problem}, since the model already gets full marks on {full:,}. Give it "
+            "harder prompts as --data, or raise --num-pairs."
+        )
+    return (
+        f"The reward {problem}: for {len(records) - full - found:,}, no sample scored higher than "
+        "another reply. Raise --num-samples or --max-new-tokens, use a reward with partial credit "
+        "such as rouge-l, or choose the data's own answers with --pairs-from data."
+    )
