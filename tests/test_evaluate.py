@@ -247,11 +247,14 @@ def test_the_length_baseline_is_the_better_of_two_rules():
     assert length_baseline([1, 2, 9], [3, 5, 1]) == ("pick the shorter", [1, 1, 0])
 
 
-def test_the_nearest_row_shares_the_largest_part_of_its_words():
-    rows = [("what is a heap and a stack and a queue for", "long"), ("a heap", "short"), ("x", "x")]
-    asked = [Record(ask(text), "") for text in ("Is a heap?", "What is a queue for?")]
-    # 3/8 against 2/3, and 5/8 against 1/6.
-    assert nearest_answers(asked, [Record(ask(q), a) for q, a in rows]) == ["short", "long"]
+def test_for_the_nearest_row_a_rare_word_outweighs_common_ones():
+    rows = [
+        Record(ask(f"What is a {thing}?"), thing) for thing in ("stack", "queue", "tree", "set")
+    ]
+    rows += [Record(ask("Heap?"), "short"), Record(ask("Sort the list with one heap."), "long")]
+    # With idf = ln(1 + 6 / rows): "stack" scores 3 * 0.92^2 / 2.51 = 1.00, and "short" 1.39.
+    asked = [Record(ask(text), "") for text in ("What is a heap?", "Is a set a tree or a set?")]
+    assert nearest_answers(asked, rows) == ["short", "tree"]
 
 
 def test_copying_is_scored_from_training_rows_only(tmp_path, tiny):

@@ -1,7 +1,7 @@
 """What can be scored with no model at all. A gain counts only beyond these."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -21,19 +21,22 @@ def length_baseline(chosen: Sequence[int], rejected: Sequence[int]) -> tuple[str
 def nearest_answers(questions: Sequence[Record], trained_on: Sequence[Record]) -> list[str]:
     """For each question, the answer of the training row whose prompt is most like it.
 
-    Likeness is the number of words that both prompts have, over the number that either has.
+    Likeness is the cosine of TF-IDF vectors, so a rare word counts for more than a common one.
     """
-    rows_with, sizes = defaultdict(list), np.zeros(len(trained_on))
+    rows_with = defaultdict(list)
     for row, record in enumerate(trained_on):
-        sizes[row] = len(own := set(words(prompt_text(record.prompt))))
-        for word in own:
+        for word in set(words(prompt_text(record.prompt))):
             rows_with[word].append(row)
     index = {word: np.array(rows) for word, rows in rows_with.items()}
-    answers = []
-    for question in questions:
-        asked, shared = set(words(prompt_text(question.prompt))), np.zeros(len(trained_on))
-        for word in asked & index.keys():
-            shared[index[word]] += 1
-        likeness = shared / np.maximum(sizes + len(asked) - shared, 1)
-        answers.append(trained_on[int(likeness.argmax())].reply)
-    return answers
+    squared = {word: np.log(1 + len(trained_on) / len(rows)) ** 2 for word, rows in index.items()}
+
+    def overlap(asked: Iterable[str]) -> np.ndarray:
+        """Each row's dot product with these words."""
+        sums = np.zeros(len(trained_on))
+        for word in sorted(index.keys() & asked):
+            sums[index[word]] += squared[word]
+        return sums
+
+    lengths = np.sqrt(overlap(index)).clip(min=1e-9)
+    likeness = (overlap(words(prompt_text(each.prompt))) / lengths for each in questions)
+    return [trained_on[int(scores.argmax())].reply for scores in likeness]
