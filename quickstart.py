@@ -6,9 +6,11 @@ python quickstart.py test    does the same set-up, then runs the tests
 
 import argparse
 import os
+import platform
 import signal
 import subprocess
 import sys
+import sysconfig
 import time
 from pathlib import Path
 
@@ -27,17 +29,56 @@ def run(python: object, *arguments: str, remedy: str) -> None:
         sys.exit(remedy)
 
 
+def _torch_for_this_machine() -> str:
+    """The release of PyTorch to take where the tested one has no wheel, or else "".
+
+    If there is none at all, it exits with what is supported.
+    """
+    python, build, macos = sys.version_info[:2], sysconfig.get_platform(), platform.mac_ver()[0]
+    if not (3, 11) <= python <= (3, 15):
+        sys.exit("This needs Python 3.11 to 3.15. Get one from python.org, and run this with it.")
+    if build.startswith("win") and build != "win-amd64":
+        sys.exit(
+            "On Windows, PyPI has PyTorch only for 64-bit x86 Python. Install that one from "
+            "python.org. Windows 11 on Arm runs it too, more slowly."
+        )
+    if macos and platform.machine() != "arm64":
+        sys.exit(
+            "PyTorch no longer supports Intel Macs. This needs Apple silicon, Windows or Linux. On "
+            "Apple silicon, install a Python for arm64 from python.org, and run this with it."
+        )
+    if macos and int(macos.split(".")[0]) < 14:
+        if python == (3, 15):
+            sys.exit("Before macOS 14, PyTorch needs Python 3.11 to 3.14. Run this with one.")
+        return "2.11.0"
+    return "2.15.0" if python == (3, 15) else ""
+
+
 def install() -> None:
     wanted = (PROJECT / "requirements.txt").read_bytes()
     installed = VENV / "installed-requirements.txt"
     if PYTHON.exists() and installed.exists() and installed.read_bytes() == wanted:
         return
+    pins = [line for line in wanted.decode().splitlines() if line and not line.startswith("#")]
+    other = _torch_for_this_machine()  # no := here, so that any Python 3 can say what it needs
+    if other:
+        print(
+            f"The tested PyTorch has no build for this system. Taking {other}, which is untested."
+        )
+        # The pinned PyYAML has no wheel for Python 3.15 either.
+        loose = [pin.split("==")[0] if pin.startswith("PyYAML") else pin for pin in pins]
+        pins = [f"torch=={other}" if pin.startswith("torch==") else pin for pin in loose]
     print("Installing into .venv. This takes a few minutes, the first time only.", flush=True)
     if not (PYTHON.exists() and any(PYTHON.parent.glob("pip*"))):
         remedy = "Could not make .venv. On Debian or Ubuntu, install python3-venv and try again."
         run(sys.executable, "-m", "venv", str(VENV), remedy=remedy)
-    remedy = "The installation failed. Check the connection and pip's message, then try again."
-    run(PYTHON, "-m", "pip", "install", "--quiet", "-r", "requirements.txt", remedy=remedy)
+    remedy = (
+        "The installation failed, and pip's message is above. If .venv was made by another "
+        "Python, delete it and try again."
+    )
+    if sys.platform == "win32":
+        remedy += " Windows limits a path to 260 characters: try a short folder, such as C:\\llm."
+    run(PYTHON, "-m", "pip", "install", "--quiet", "--prefer-binary", *pins, remedy=remedy)
     installed.write_bytes(wanted)
 
 
@@ -48,8 +89,6 @@ def main() -> None:
     parser.add_argument("command", nargs="?", choices=["test"])
     parser.add_argument("pytest_arguments", nargs=argparse.REMAINDER, help="passed on to pytest")
     arguments = parser.parse_args()
-    if sys.version_info < (3, 11):  # noqa: UP036 (any Python may be the one that starts this file)
-        sys.exit("This needs Python 3.11 or newer. Get it from python.org, and run this with it.")
     install()
     if arguments.command == "test":
         run(PYTHON, "-m", "pytest", *arguments.pytest_arguments, remedy="The tests did not pass.")
