@@ -20,6 +20,7 @@ from data_loader import Batch, build_examples, collate_fn, in_groups, plan_steps
 from dpo_pairs import Pair, build_pairs
 from dpo_train import DPOSettings, dpo_loss, reply_log_probs
 from sft_train import SFTSettings, validate
+from support.atomic import check_room
 from support.cli import run_script
 from support.console import excerpt, heading, progress_bar, say, show_table, warn
 from support.drawing.experiments import plot_curves
@@ -157,6 +158,7 @@ def held_out_log_probs(model: Model, data: Data[Any], rows: int, engine: Engine)
 
 def main(settings: BreakSettings) -> None:
     mistakes, rows = settings.mistakes or get_args(Mistake), settings.max_rows
+    check_room(settings.output_dir, files=["break_it.png"])
     sft = SFTSettings(data=SHIPPED_DATA, max_steps=settings.max_steps, warmup_steps=3)
     data = load_data(replace(sft, seed=settings.seed), settings.model)
     engine = Engine(replace(sft, device=settings.device, precision=settings.precision))
@@ -193,7 +195,6 @@ def main(settings: BreakSettings) -> None:
             )
         show_table(["run", "first loss", "last losses", "ranked", "log p(chosen)", "stops"], table)
 
-    settings.output_dir.mkdir(parents=True, exist_ok=True)
     plot_curves(curves).savefig(settings.output_dir / "break_it.png")
     say(f"The loss that each run saw is in {settings.output_dir / 'break_it.png'}.")
 

@@ -31,6 +31,7 @@ from support.cli import run_script
 from support.commands import command
 from support.console import count, heading, say
 from support.errors import UserError
+from support.lm.template_check import check_against_model
 from support.lm.templates import Template, default_template
 from support.lm.tokenizer import Tokenizer, as_tokenizer
 from support.rows.reading import read_data_file
@@ -88,27 +89,42 @@ def prompt_overflow(prompt_length: int, reply_length: int, max_length: int) -> i
 
 
 def fit(
-    record: Record, ids: list[int], labels: list[int], max_length: int, cuts: Counter[str]
+    record: Record,
+    ids: list[int],
+    labels: list[int],
+    max_length: int,
+    cuts: Counter[str],
+    bos: int | None = None,
 ) -> list[Example]:
-    """Examples of at most `max_length` tokens. Whatever had to be cut is counted in `cuts`."""
+    """Examples of at most `max_length` tokens. Whatever had to be cut is counted in `cuts`.
+
+    Some models cannot work without their BOS token. If a row starts with it, every example does.
+    """
+    kept = int(ids[0] == bos and max_length > 2)
+
+    def window(start: int, overlaps: bool = False) -> Example:
+        end, skipped = start + max_length, kept + overlaps
+        own = [IGNORE] * skipped + labels[start + skipped : end]
+        return make_example(ids[:kept] + ids[start + kept : end], own)
+
     if record.kind == "text":  # windows overlap by one, so every next token is a label once
         cuts["windows"] += len(ids) > max_length
-        starts = range(0, len(ids) - 1, max_length - 1)
-        return [make_example(ids[i : i + max_length], labels[i : i + max_length]) for i in starts]
+        starts = range(0, max(len(ids) - 1 - kept, kept), max_length - 1 - kept)
+        return [window(start, overlaps=start > 0) for start in starts]
 
     learned = [i for i, label in enumerate(labels) if i and label != IGNORE]
     start = prompt_overflow(learned[0], learned[-1] + 1 - learned[0], max_length)
-    end = start + max_length
     cuts["prompt"] += start > 0
-    cuts["reply"] += learned[-1] >= end  # it loses its end token too, as it has not ended
-    return [make_example(ids[start:end], labels[start:end])]
+    cuts["reply"] += learned[-1] >= start + max_length  # it loses its end token: it has not ended
+    return [window(start)]
 
 
 def build_examples(
     records: Sequence[Record], template: Template, max_length: int, noun: str = "row"
 ) -> list[Example]:
     cuts: Counter[str] = Counter()
-    examples = [e for r in records for e in fit(r, *tokenize(r, template), max_length, cuts)]
+    rows = (fit(r, *tokenize(r, template), max_length, cuts, template.bos) for r in records)
+    examples = [example for row in rows for example in row]
     data_report.report_cuts(cuts, max_length, noun)
     return examples
 
@@ -165,8 +181,9 @@ class JSONLDataset(Dataset[tuple[Tensor, Tensor]]):
     ) -> None:
         settings = DataSettings(max_length=max_length, template=template)
         records, tokenizer = read_data_file(jsonl_path, settings).records, as_tokenizer(tokenizer)
-        name = template or default_template(tokenizer)
-        self.examples = build_examples(records, Template(name, tokenizer), max_length)
+        used = Template(template or default_template(tokenizer), tokenizer)
+        check_against_model(used, records, jsonl_path)
+        self.examples = build_examples(records, used, max_length)
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -208,7 +225,7 @@ def main(settings: LoaderSettings) -> None:
     for record in records:
         ids, labels = tokenize(record, data.template)
         lengths.append(len(ids))
-        rows.append(fit(record, ids, labels, data.max_length, cuts))
+        rows.append(fit(record, ids, labels, data.max_length, cuts, data.template.bos))
     examples = [example for row in rows for example in row]
 
     heading(f"Row {settings.row} as tokens. Those in [brackets] are learned.")

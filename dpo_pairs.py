@@ -263,7 +263,8 @@ def make_pair(record: Record, template: Template, max_length: int) -> tuple[Pair
     ]
     longest = max(map(len, sides))
     was_cut = len(prompt) + longest > max_length
-    prompt = prompt[prompt_overflow(len(prompt), longest, max_length) :]
+    kept = int(prompt[0] == template.bos)  # a BOS token stays
+    prompt = prompt[:kept] + prompt[prompt_overflow(len(prompt), longest, max_length) + kept :]
     chosen, rejected = (
         make_example((prompt + side)[:max_length], ([IGNORE] * len(prompt) + side)[:max_length])
         for side in sides

@@ -24,7 +24,7 @@ from dpo_pairs import Pair, PairSettings, collect_pairs, each_once
 from dpo_pairs import create_preference_pairs as create_preference_pairs
 from dpo_variants import LossSettings, preference_loss
 from rewards import REWARDS
-from support.cli import run_script
+from support.cli import USUAL, from_keywords, run_script
 from support.commands import command
 from support.console import say
 from support.evaluation.scoring import load_reward
@@ -243,30 +243,20 @@ def compute_sequence_log_probs(
 
 
 def train_dpo(
-    sft_model_dir: str | Path = DPOSettings.model,
-    output_dir: str | Path = DPOSettings.output_dir,
-    jsonl_path: str | Path | None = DPOSettings.data,
-    beta: float = DPOSettings.beta,
-    learning_rate: float | None = DPOSettings.learning_rate,
-    max_steps: int | None = DPOSettings.max_steps,
-    log_every: int = DPOSettings.log_every,
+    sft_model_dir: str | Path = USUAL,
+    output_dir: str | Path = USUAL,
+    jsonl_path: str | Path | None = USUAL,
+    beta: float = USUAL,
+    learning_rate: float | None = USUAL,
+    max_steps: int | None = USUAL,
+    log_every: int = USUAL,
     **options: Any,
 ) -> Model:
     """Run this step from Python. `options` takes any other flag, as in `loss="ipo"`.
 
     `reward` may also be a function.
     """
-    settings = DPOSettings(
-        model=str(sft_model_dir),
-        output_dir=Path(output_dir),
-        data=Path(jsonl_path) if jsonl_path else None,
-        beta=beta,
-        learning_rate=learning_rate,
-        max_steps=max_steps,
-        log_every=log_every,
-        **options,
-    )
-    return train(settings)
+    return train(from_keywords(DPOSettings, locals(), sft_model_dir="model", jsonl_path="data"))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,8 @@ import torch
 from data_loader import Batch, Example, fit, in_groups, make_batch, make_example, tokenize
 from dpo_pairs import build_pairs
 from rewards import REWARDS
-from support.cli import run_script
+from support.atomic import check_room
+from support.cli import USUAL, from_keywords, run_script
 from support.console import counting
 from support.evaluation.comparison import Measured, RankedPair, compare
 from support.evaluation.lineup import Entrant, EvaluateSettings, Lineup, choose_lineup
@@ -29,7 +30,7 @@ from support.evaluation.metrics import Tally, by_prompt, mean_of, wins
 from support.evaluation.report import publish
 from support.evaluation.scoring import load_reward
 from support.evaluation.text_metrics import loops, repetition, rouge_l, same_text
-from support.lm.decoding import context_length, evaluating
+from support.lm.decoding import bos_token, context_length, evaluating
 from support.lm.devices import set_up_machine
 from support.lm.models import Model, load_model
 from support.rows.records import IGNORE, Record
@@ -85,7 +86,10 @@ def score(model: Model, examples: Sequence[Example]) -> list[list[float]]:
 def loss_per_token(model: Model, entrant: Entrant, records: Sequence[Record]) -> Tally:
     """Each record's summed loss and its number of learned tokens."""
     cuts: Counter[str] = Counter()
-    windows = [fit(r, *tokenize(r, entrant.template), entrant.max_length, cuts) for r in records]
+    bos = entrant.template.bos
+    windows = [
+        fit(r, *tokenize(r, entrant.template), entrant.max_length, cuts, bos) for r in records
+    ]
     del cuts["windows"]  # they lose nothing
     report_cuts(cuts, entrant.max_length)
     rows: Tally = []
@@ -149,9 +153,9 @@ def measure(model: Model, entrant: Entrant, lineup: Lineup, settings: EvaluateSe
     result.tallies["general_perplexity"] = loss_per_token(model, entrant, lineup.general_text)
 
     # Kept for the reference to score in its turn: the samples, then each pair's two sides.
-    context = context_length(model.config)
+    context, bos = context_length(model.config), bos_token(model.config)
     for prompt, reply in zip(prompts, sampled_ids, strict=True):
-        prompt_ids = natural.fit_prompt(template.encode_prompt(prompt), context)
+        prompt_ids = natural.fit_prompt(template.encode_prompt(prompt), context, bos)
         result.sequences.append(
             make_example(prompt_ids + reply, [IGNORE] * len(prompt_ids) + reply)
         )
@@ -188,7 +192,7 @@ def relate(result: Measured, reference_log_probs: list[list[float]], lineup: Lin
 
 def main(settings: EvaluateSettings) -> dict[str, Any]:
     machine, lineup = set_up_machine(settings), choose_lineup(settings, REWARDS)
-    settings.output_dir.mkdir(parents=True, exist_ok=True)
+    check_room(settings.output_dir, files=("results.json", "comparison.png", "report.html"))
 
     # One model is in memory at a time. The reference comes last, and stays to score the samples.
     reference, measured = lineup.reference, {}
@@ -216,14 +220,12 @@ def main(settings: EvaluateSettings) -> dict[str, Any]:
     return summary
 
 
-def evaluate_models(jsonl_path: str | Path | None = None, **options: Any) -> dict[str, Any]:
+def evaluate_models(jsonl_path: str | Path | None = USUAL, **options: Any) -> dict[str, Any]:
     """Run this step from Python. Returns what results.json holds. `options` takes any flag.
 
     `reward` may also be a function.
     """
-    options["output_dir"] = Path(options.get("output_dir", EvaluateSettings.output_dir))
-    options["models"] = [str(name) for name in options.get("models", ())]
-    return main(EvaluateSettings(data=Path(jsonl_path) if jsonl_path else None, **options))
+    return main(from_keywords(EvaluateSettings, locals(), jsonl_path="data"))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from typing import Any
 from data_loader import make_example
 from dpo_train import train_dpo
 from evaluate import score
+from support.atomic import check_room
 from support.cli import run_script
 from support.console import heading, say, show_table
 from support.drawing.experiments import plot_frontier
@@ -118,7 +119,7 @@ def main(settings: SentimentSettings) -> None:
         (held_out if is_val else train).append(opening)
     if not (train and held_out):
         raise UserError(f"{settings.data} does not split in two. Add lines, or see --val-fraction.")
-    folder.mkdir(parents=True, exist_ok=True)
+    check_room(folder, files=("results.json", "reward_vs_kl.png"))
 
     template = Template("none", load_tokenizer(settings.model))
     reference = load_model(settings.model, template, machine)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from data_loader import Example, build_examples, in_groups, make_batch, numbered, plan_steps
-from support.cli import run_script
+from support.cli import USUAL, from_keywords, run_script
 from support.commands import command
 from support.console import excerpt, say, warn
 from support.lm.models import Model
@@ -119,31 +119,19 @@ def train(settings: SFTSettings) -> Model:
 
 
 def train_sft(
-    jsonl_path: str | Path,
-    output_dir: str | Path = SFTSettings.output_dir,
-    batch_size: int = SFTSettings.batch_size,
-    max_length: int | None = SFTSettings.max_length,
-    learning_rate: float | None = SFTSettings.learning_rate,
-    max_steps: int | None = SFTSettings.max_steps,
-    warmup_steps: int | None = SFTSettings.warmup_steps,
-    grad_clip: float = SFTSettings.grad_clip,
-    log_every: int = SFTSettings.log_every,
+    jsonl_path: str | Path | None = USUAL,
+    output_dir: str | Path = USUAL,
+    batch_size: int = USUAL,
+    max_length: int | None = USUAL,
+    learning_rate: float | None = USUAL,
+    max_steps: int | None = USUAL,
+    warmup_steps: int | None = USUAL,
+    grad_clip: float = USUAL,
+    log_every: int = USUAL,
     **options: Any,
 ) -> Model:
     """Run this step from Python. `options` takes any other flag, as in `lora_rank=8`."""
-    settings = SFTSettings(
-        data=Path(jsonl_path),
-        output_dir=Path(output_dir),
-        batch_size=batch_size,
-        max_length=max_length,
-        learning_rate=learning_rate,
-        max_steps=max_steps,
-        warmup_steps=warmup_steps,
-        grad_clip=grad_clip,
-        log_every=log_every,
-        **options,
-    )
-    return train(settings)
+    return train(from_keywords(SFTSettings, locals(), jsonl_path="data"))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,13 @@ from torch.optim.lr_scheduler import LambdaLR
 from support.console import counting
 from support.fast.output_layer import fits_in_memory, packed_log_probs, packed_logits
 from support.fast.packing import can_pack
-from support.lm.decoding import batches_of_prompts, context_length, evaluating, start_decoding
+from support.lm.decoding import (
+    batches_of_prompts,
+    bos_token,
+    context_length,
+    evaluating,
+    start_decoding,
+)
 from support.lm.models import Model
 from support.lm.templates import Template
 from support.lm.tokenizer import Tokenizer, as_tokenizer, read_tokenizer
@@ -79,9 +85,10 @@ class Sampling(Checked):
     top_p: float = 1.0
     """Draw from the likeliest tokens that together have this probability."""
 
-    def fit_prompt(self, ids: list[int], context: int) -> list[int]:
+    def fit_prompt(self, ids: list[int], context: int, bos: int | None = None) -> list[int]:
         """Drop a long prompt's start, to leave room for max_new_tokens or half the context."""
-        return ids[-(context - min(self.max_new_tokens, context // 2)) :]
+        kept = ids[-(context - min(self.max_new_tokens, context // 2)) :]
+        return [ids[0], *kept[1:]] if ids[:1] == [bos] else kept  # a BOS token stays
 
 
 def choose_tokens(logits: Tensor, sampling: Sampling, draws: Tensor) -> Tensor:
@@ -112,7 +119,7 @@ def stream_tokens(
 ) -> Iterator[tuple[int, int]]:
     """Yield (which prompt, its next token) until every reply has stopped or run out of room."""
     context = context_length(model.config)
-    prompts = [sampling.fit_prompt(ids, context) for ids in prompts]
+    prompts = [sampling.fit_prompt(ids, context, bos_token(model.config)) for ids in prompts]
     limits = [min(sampling.max_new_tokens, context - len(ids)) for ids in prompts]
     # Drawn in advance, so that a reply does not depend on which others share its batch.
     generator = None if seed is None else torch.Generator().manual_seed(seed)

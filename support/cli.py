@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +20,8 @@ from support.errors import Stopped, UserError, is_out_of_memory
 from support.settings import MachineSettings, flag
 
 Settings = TypeVar("Settings")
+
+USUAL: Any = ...  # as an argument's default: a config file's value, or else the setting's default
 
 # Two ways to say one thing. A flag for one also overrides the other in a config file.
 _RIVALS = {"epochs": "max_steps", "val_fraction": "val_data", "val_data": "val_fraction"}
@@ -48,24 +51,55 @@ def run_script(
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         problem = f"{where}{error.strerror or error}"
-        sys.exit(visible(f"Error: {problem}. Check the path, its permissions and the free space."))
+        remedy = "Check the path, its permissions and the free space."
+        if sys.platform == "win32" and len(os.path.abspath(error.filename or "")) >= 248:  # noqa: PTH100
+            remedy = "Windows limits a path to 260 characters. Use a shorter one, such as C:\\llm."
+        sys.exit(visible(f"Error: {problem}. {remedy}"))
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
         sys.exit(f"Error: out of memory. {_memory_advice(settings)}")
     except Stopped as stop:
-        say(f"\n{stop} {_how_to_continue(settings)}")
+        say("Interrupted." if stop.is_finished else f"\n{stop} {_how_to_continue(settings)}")
         sys.exit(128 + (stop.signal or signal.SIGTERM))
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
         sys.exit(128 + signal.SIGINT)
 
 
-def _parse(settings: type[Settings], description: str | None) -> Settings:
-    # tyro would put a failed check in a box of its own, so the checks run after it has parsed.
-    unchecked: Any = dataclass(kw_only=True)(
+def _unchecked(settings: type) -> Any:
+    """tyro would put a failed check in a box of its own, so the checks run after it has parsed."""
+    return dataclass(kw_only=True)(
         type(settings.__name__, (Configurable, settings), {"__post_init__": lambda self: None})
     )
+
+
+def from_keywords(settings: type[Settings], arguments: dict[str, Any], **renamed: str) -> Settings:
+    """Settings from a function's locals(), whose `options` may hold any flag, `config` included.
+
+    `renamed` gives the setting for an argument that has another name.
+    """
+    named = {name: value for name, value in arguments.items() if value is not USUAL}
+    given, known = (
+        dict(named.pop("options")),
+        [field.name for field in fields(_unchecked(settings))],
+    )
+    for name, value in named.items():
+        if (setting := renamed.get(name, name)) in given:
+            raise UserError(f"{name} and {setting} are the same setting. Pass one.")
+        given[setting] = value
+    for name in given.keys() - set(known):
+        close = "".join(f' Did you mean "{each}"?' for each in get_close_matches(name, known, n=1))
+        raise UserError(f'"{name}" is not a setting.{close}')
+    path = given.pop("config", None)
+    from_file = read_config(Path(path).expanduser(), _unchecked(settings)) if path else {}
+    for name in given:
+        from_file.pop(_RIVALS.get(name, ""), None)
+    return settings(**from_file | given)
+
+
+def _parse(settings: type[Settings], description: str | None) -> Settings:
+    unchecked = _unchecked(settings)
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     finder.add_argument("--config", type=Path, nargs="?")
     path = finder.parse_known_args()[0].config
@@ -104,7 +138,7 @@ def _memory_advice(settings: type) -> str:
         return (
             "Try, in this order: half the --batch-size with twice the --grad-accum, "
             "--gradient-checkpointing, a lower --max-length, --lora-rank 8, and then "
-            "--load-in-4bit."
+            "--load-in-4bit. On a Mac, --device cpu needs less."
         )
     sizes = ("batch_size", "block_size", "max_new_tokens")
     lower = [f"a lower {flag(name)}" for name in sizes if name in names]

@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from support.errors import first_line
+
 # Of the processes that a launcher starts, only the first speaks.
 _is_follower = "LOCAL_RANK" in os.environ and os.environ.get("RANK", "0") != "0"
 console = Console(markup=False, highlight=False, emoji=False, quiet=_is_follower)
@@ -43,6 +45,15 @@ def heading(text: str) -> None:
 
 def warn(text: str) -> None:
     say(f"Note: {text}", "yellow")
+
+
+@contextmanager
+def only_a_note(problem: str) -> Iterator[None]:
+    """For extras, such as a plot, whose failure must not cost a run."""
+    try:
+        yield
+    except Exception as error:
+        warn(f"{problem} ({first_line(error)}).")
 
 
 @contextmanager

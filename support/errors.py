@@ -15,9 +15,11 @@ class RowError(UserError):
 class Stopped(KeyboardInterrupt):
     """Ctrl-C or SIGTERM ended a run, which was saved. `resume=True` continues it."""
 
-    def __init__(self, step: int, save: Path, signal: int | None) -> None:
+    def __init__(
+        self, step: int, save: Path, signal: int | None, is_finished: bool = False
+    ) -> None:
         super().__init__(f"Stopped after step {step}, and saved in {save}.")
-        self.signal = signal
+        self.signal, self.is_finished = signal, is_finished
 
 
 def first_line(error: Exception) -> str:
@@ -26,5 +28,8 @@ def first_line(error: Exception) -> str:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """On the CPU and on MPS, PyTorch raises a plain RuntimeError."""
-    said = re.search("out of memory|can't allocate memory|not enough memory", str(error))
+    words = (
+        "out of memory|can't allocate memory|(not enough|insufficient) memory|invalid buffer size"
+    )
+    said = re.search(words, str(error), re.IGNORECASE)
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(said))

@@ -4,12 +4,15 @@ A script that has no use for one of a group's settings declares it again as a Cl
 a fixed value, and no flag.
 """
 
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from importlib.util import find_spec
 from math import inf
+from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from types import NoneType, UnionType
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Union, get_args, get_origin
 
 from support.errors import UserError
 
@@ -50,11 +53,37 @@ def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
+def _as_declared(name: str, value: Any, annotation: Any) -> Any:
+    """A value from Python, held to what its flag would take."""
+    kinds = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else [annotation]
+    kind, wanted = kinds[0], ""
+    if value is None and (NoneType in kinds or get_origin(kind) is not Literal):
+        return value
+    if get_origin(kind) is Literal and value not in get_args(kind):
+        wanted = f"one of: {', '.join(map(str, get_args(kind)))}"
+    elif kind is bool and value not in (True, False):
+        wanted = "True or False"
+    elif kind in (int, float) and not isinstance(value, Real):
+        wanted = "a number"
+    elif kind is int and value % 1:
+        wanted = "a whole number"
+    if wanted:
+        raise UserError(f"{flag(name)} is {value!r}. Make it {wanted}.")
+    if kind is Path:  # no shell expands a ~ in a config file, or on Windows
+        return Path(os.path.expanduser(value))  # noqa: PTH111 (never raises)
+    if kind is str and isinstance(value, Path):
+        return str(value)
+    return int(value) if kind is int else value
+
+
 @dataclass(kw_only=True)
 class Checked:
     """Refuses a senseless value as soon as the settings are made, before anything loads."""
 
     def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            setattr(self, field.name, _as_declared(field.name, value, field.type))
         for is_sensible, wanted, names in _RULES:
             for name in names.split():
                 value = getattr(self, name, None)

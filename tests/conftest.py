@@ -51,6 +51,14 @@ ARCHITECTURES = {
     "granite": {**GROUPED, "logits_scaling": 4.0},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "rwkv": {"hidden_size": 32, "num_hidden_layers": 2, "rescale_every": 0},
+    "gpt_neox": SMALL,
+    "lfm2": {**GROUPED, "layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": {
+        **GROUPED,
+        **dict.fromkeys(("head_dim", "linear_key_head_dim", "linear_value_head_dim"), 8),
+        **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+        "layer_types": ["linear_attention", "full_attention"],
+    },
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
 }
 

@@ -9,7 +9,6 @@ import shlex
 import signal
 import sys
 import time
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -188,8 +187,7 @@ def test_no_code_from_a_save_runs(job, name):
     stop(job)
     assert (saves()[0] / name).is_file()
     torch.save({"state": Trap()}, saves()[0] / name)
-    # accelerate goes on without a random state, which no step draws from.
-    with nullcontext() if "random" in name else pytest.raises(UserError, match="does not load"):
+    with pytest.raises(UserError, match="does not load"):
         train(**job, resume=True)
     assert not Path("ran").exists()
 

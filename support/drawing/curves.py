@@ -1,5 +1,8 @@
 """The curves of a training run, and the look that all plots share."""
 
+import os
+import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from support.console import visible
@@ -22,8 +25,19 @@ _TITLES = {
 }
 
 
+def _import_matplotlib() -> None:
+    """It fails on an MPLBACKEND that is not installed, as a notebook's may not be. We use none."""
+    if "matplotlib" not in sys.modules and (backend := os.environ.pop("MPLBACKEND", None)):
+        import matplotlib
+
+        os.environ["MPLBACKEND"] = backend
+        with suppress(ValueError):  # for the caller's own plots
+            matplotlib.rcParams["backend"] = backend
+
+
 def new_figure(panels: int, columns: int, height: float = 2.8) -> tuple["Figure", list[Any]]:
     """Made without pyplot, so no window or display is ever needed."""
+    _import_matplotlib()
     from matplotlib.figure import Figure
 
     rows = -(-panels // columns)

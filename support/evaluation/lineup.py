@@ -52,6 +52,8 @@ class EvaluateSettings(DataSettings, MachineSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        one = isinstance(self.models, str | Path)
+        self.models = [str(self.models)] if one else list(map(str, self.models))
         try:
             re.compile(self.habit)
         except re.error as error:

@@ -1,7 +1,11 @@
-"""Refuses an output folder in which a run would destroy something."""
+"""Refuses an output folder in which a run would destroy something, or meet another."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from support.atomic import files_of_run, move_finished_run_up
 from support.errors import UserError
@@ -31,3 +35,21 @@ def check_output_dir(settings: Any, also_written: Sequence[str] = ()) -> None:
         for path in folder.glob(pattern):
             if path.resolve() not in ours:
                 raise UserError(f"{path} would be overwritten. Choose another --output-dir.")
+
+
+@contextmanager
+def sole_use(folder: Path) -> Iterator[bool]:
+    """Yields whether no other run is using the folder. The system frees a killed run's lock."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        yield False
+        return
+    try:
+        yield True
+    finally:
+        with suppress(OSError):  # Windows may refuse. A file that stays blocks nothing.
+            Path(lock.lock_file).unlink()
+        lock.release()

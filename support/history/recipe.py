@@ -18,6 +18,7 @@ _CONTENTS = {
     "data": "the text of --data",
     "held_out": "the held-out rows",
     "model": "--model",
+    "weights": "the weights of --model",
     "reward_file": "the file of --reward",
 }
 
@@ -32,12 +33,13 @@ def make_recipe(settings: Any, **facts: object) -> Recipe:
 def brought_up_to_date(stored: Recipe, now: Recipe, settings: Any) -> Recipe:
     """`stored`, with what did not exist yet filled in as such a run behaved.
 
-    That is a setting's default, or else the value under "older" in its field's metadata.
+    That is a setting's default, or else the value under "older" in its field's metadata. A fact
+    that was not recorded is taken to be unchanged.
     """
     older = {
         flag(field.name): field.metadata.get("older", _default(field)) for field in fields(settings)
     }
-    filled = _as_stored({name: older.get(name) for name in now} | stored)
+    filled = _as_stored({name: older.get(name, now[name]) for name in now} | stored)
     if now.keys() - stored.keys():  # a flag that is now unset by default then had that value
         filled |= {
             name: None for name in now if now[name] is None and filled[name] == older.get(name)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from support.errors import UserError
 from support.fast import prepacked
 from support.fast.kv_cache import KeyValueCache
 from support.fast.matmul import fast_products, product
@@ -24,6 +25,10 @@ def context_length(config: Any) -> int:
     """The most tokens that a model can read. Some kinds have no limit."""
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     return limit if limit and limit > 0 else 2**31
+
+
+def bos_token(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "bos_token_id", None)
 
 
 def is_recurrent(model: Any) -> bool:
@@ -69,13 +74,14 @@ class Decoder:
 
     def __init__(self, model: Any, prompts: list[list[int]], use_cache: bool) -> None:
         self.model, self.cache = model, None
-        self.use_cache = use_cache and not is_recurrent(model)
+        self.use_cache = use_cache and accepts(model, "cache")
         # Padding goes on the left, so that every row's next token belongs in the last column.
         width = max(map(len, prompts))
         padding = torch.tensor([width - len(ids) for ids in prompts], device=model.device)
         padded = [[0] * (width - len(ids)) + ids for ids in prompts]
         self.unread = torch.tensor(padded, device=model.device)
         self.mask = (torch.arange(width, device=model.device) >= padding[:, None]).long()
+        self.is_unpadded = is_recurrent(model) and not padding.any()
         self.head, self.options = None, {}
         if is_packed(model):
             weight = model.get_output_embeddings().weight
@@ -89,7 +95,8 @@ class Decoder:
         with fast_products(self.head[0]) if self.head else nullcontext():
             output = (without_peft(self.model).base_model if self.head else self.model)(
                 input_ids=self.unread,
-                attention_mask=self.mask,
+                # A recurrent layer would apply the whole mask to the newest token alone.
+                attention_mask=None if self.is_unpadded else self.mask,
                 position_ids=positions[:, -self.unread.shape[1] :],
                 cache=self.cache,
                 use_cache=self.use_cache,
@@ -97,7 +104,7 @@ class Decoder:
             )
         self.cache = output.cache if self.use_cache else None
         if not self.head:
-            return output.logits[:, -1].float()
+            return _checked(output.logits[:, -1].float())
         return _logits(output.last_hidden_state[:, -1], self.head)
 
     def append(self, tokens: Tensor, keep: list[int]) -> None:
@@ -133,7 +140,7 @@ class _PackedDecoder:
         if not self.products:
             return _logits(self.hidden[self.places], self.head)
         with self.products:
-            return F.linear(self.hidden[self.places], self.weight, None)
+            return _checked(F.linear(self.hidden[self.places], self.weight, None))
 
     def append(self, tokens: Tensor, keep: list[int]) -> None:
         if len(keep) < len(tokens):
@@ -162,4 +169,14 @@ def start_decoding(
 
 def _logits(hidden: Tensor, head: list[Tensor]) -> Tensor:
     hidden = hidden.to(head[0].dtype)
-    return torch.cat([product(hidden, part.T) for part in head], dim=1).float()
+    return _checked(torch.cat([product(hidden, part.T) for part in head], dim=1).float())
+
+
+def _checked(logits: Tensor) -> Tensor:
+    """argmax would take NaN for token 0."""
+    if not logits.amax(dim=-1).isfinite().all():
+        raise UserError(
+            "The model's logits are not finite. Pass --precision fp32, since 16 bits can overflow. "
+            "If that is no better, its weights are damaged."
+        )
+    return logits

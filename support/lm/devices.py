@@ -1,12 +1,17 @@
 """Chooses the device and the precision that suit the machine."""
 
+import re
+import shutil
 from dataclasses import dataclass
 
 import torch
 
+from support.console import warn
 from support.errors import UserError
 from support.fast.allocator import keep_freed_memory
 from support.settings import MachineSettings
+
+_OTHER_BUILD = "Install a build for it from https://pytorch.org/get-started/locally."
 
 
 @dataclass(frozen=True)
@@ -60,9 +65,34 @@ def _choose_device(name: str) -> torch.device:
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     present = ["cuda", *present] if torch.cuda.is_available() else []
     present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    if name != "cpu" and not torch.version.cuda and shutil.which("nvidia-smi"):
+        warn(f"this PyTorch is CPU-only, as PyPI's is on Windows. Your GPU is idle. {_OTHER_BUILD}")
     if name != "auto" and name not in present:
         raise UserError(f"--device {name} is not available. Choose from: {', '.join(present)}.")
-    return torch.device(present[0] if name == "auto" else name)
+    device = torch.device(present[0] if name == "auto" else name)
+    if device.type == "cuda" and not _has_kernels(device):
+        problem = f"this PyTorch has no kernels for the {torch.cuda.get_device_name(device)}"
+        if name != "auto":
+            raise UserError(f"--device {name}: {problem}. {_OTHER_BUILD}")
+        warn(f"{problem}, so the CPU is used. {_OTHER_BUILD}")
+        return torch.device("cpu")
+    return device
+
+
+def _has_kernels(device: torch.device) -> bool:
+    """A binary serves later GPUs of its own generation, and PTX (compute_) all later ones."""
+    built = (
+        re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))
+        if torch.version.cuda
+        else []
+    )
+    if not built:
+        return True
+    own = torch.cuda.get_device_capability(device)
+    return any(
+        (version := divmod(int(number), 10)) <= own and (kind == "compute" or version[0] == own[0])
+        for kind, number in built
+    )
 
 
 def has_bf16(device: torch.device) -> bool:

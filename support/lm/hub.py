@@ -2,10 +2,11 @@
 
 import json
 import logging
+import zlib
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub import errors
 
 from support.atomic import move_finished_run_up
 from support.commands import script
@@ -14,6 +15,10 @@ from support.errors import UserError
 from support.settings import SFT_DIR, STAGES
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_TOKENIZER_FILES = (
+    "tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json merges.txt "
+    "vocab.json vocab.txt tokenizer.model chat_template.jinja"
+)
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
 
 
@@ -49,7 +54,11 @@ def model_folder(model: str | Path, weights: bool = False) -> Path:
     name = full_name(model)
     try:
         cached = huggingface_hub.try_to_load_from_cache(name, "config.json")
-        if isinstance(cached, str) and _is_whole(Path(cached).parent, weights):
+        if (
+            isinstance(cached, str)
+            and _is_whole(Path(cached).parent, weights)
+            and _all_arrived(name)
+        ):
             return Path(cached).parent  # without asking the network
         say(f"Downloading {'the weights' if weights else 'the tokenizer'} of {name} ...")
         huggingface_hub.logging.set_verbosity_error()
@@ -60,12 +69,60 @@ def model_folder(model: str | Path, weights: bool = False) -> Path:
             )
             if _is_whole(Path(found), weights):
                 return Path(found)
-    except (OSError, HFValidationError) as error:
-        raise UserError(
-            f"{name} is not a folder, and it could not be downloaded from huggingface.co "
-            f"({type(error).__name__}). Check the name and the connection."
-        ) from None
+    except Exception as error:  # the hub, its HTTP client and its transfer library each have theirs
+        raise UserError(_why_not(name, error)) from None
     raise UserError(f"{name} has no PyTorch weights with a tokenizer. Choose another --model.")
+
+
+def _all_arrived(name: str) -> bool:
+    """Whether a download that was cut short has left out none of the files that shape tokens."""
+    try:
+        listed = {file.path for file in huggingface_hub.get_cached_repo_tree(name)}
+    except errors.CachedRepoTreeNotFoundError:  # another program's download, which kept no list
+        listed = {"tokenizer_config.json", "chat_template.jinja"}
+    # None means that nobody has asked the hub for the file yet.
+    wanted = listed.intersection(_TOKENIZER_FILES.split())
+    return all(huggingface_hub.try_to_load_from_cache(name, file) is not None for file in wanted)
+
+
+def _why_not(name: str, error: BaseException) -> str:
+    cause: BaseException | None = error
+    while cause:
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if isinstance(cause, errors.GatedRepoError):
+            return (
+                f"{name} is gated. Accept its terms at https://huggingface.co/{name}, and then "
+                "run: hf auth login"
+            )
+        if status == 429:
+            return (
+                f"huggingface.co refused {name}, as its rate limit is reached. Wait five minutes, "
+                "or raise the limit by running: hf auth login"
+            )
+        if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError):
+            return (
+                f"{name} is not a folder, and it could not be downloaded: huggingface.co shows no "
+                "such model. Check the name. For a private model, run: hf auth login"
+            )
+        cause = cause.__cause__
+    return (
+        f"{name} is not a folder, and it could not be downloaded from huggingface.co "
+        f"({getattr(error, 'strerror', None) or type(error).__name__}). Check the name, the "
+        "connection and the free space, and run again."
+    )
+
+
+def weights_fingerprint(model: str | Path) -> str:
+    """A checksum of a folder's weights, or the commit of a model from the hub."""
+    folder = model_folder(model)
+    if not is_local(model):
+        return model_folder(model, weights=True).name
+    checksum = 0
+    for path in sorted([*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        with path.open("rb") as file:
+            while block := file.read(2**24):
+                checksum = zlib.crc32(block, checksum)
+    return f"{checksum:08x}"
 
 
 def _is_whole(folder: Path, weights: bool) -> bool:

@@ -1,5 +1,6 @@
 """Loads a model ready to train or to run, and saves it as a plain Hugging Face folder."""
 
+from functools import partial
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
@@ -44,6 +45,9 @@ def load_model(
 
     if getattr(config, "activation_function", None) == "gelu_new":
         config.activation_function = "gelu_pytorch_tanh"  # the same function, in one kernel
+    if machine.fp16 and config.model_type.startswith("gemma3"):
+        raise UserError(f"{name}'s activations are too large for fp16. Pass --precision fp32.")
+    is_quantized = bool(getattr(config, "quantization_config", None))
     try:
         model, found = AutoModelForCausalLM.from_pretrained(
             folder,
@@ -54,9 +58,18 @@ def load_model(
             output_loading_info=True,
             **(_in_four_bits(machine) if four_bit else {}),
         )
-    except (OSError, ValueError, RuntimeError, SafetensorError, UnpicklingError) as error:
+    except (
+        ImportError,
+        OSError,
+        ValueError,
+        RuntimeError,
+        SafetensorError,
+        UnpicklingError,
+    ) as error:
         if is_out_of_memory(error):
             raise
+        if is_quantized:
+            raise already_quantized(name) from None
         raise _unusable(name, first_line(error)) from None
     if found["missing_keys"]:
         raise _unusable(name, f"it has no weights for {min(found['missing_keys'])}")
@@ -65,8 +78,17 @@ def load_model(
     for layer in model.modules() if four_bit else ():
         # With dropout off, bitsandbytes would switch to a CPU kernel that passes no gradient back.
         layer.support_avx512bf16_for_cpu = False
+    # A weight that is mapped from a file lies where the file put it, and in GPT-2's that is no
+    # multiple of four bytes. Apple's matrix library crashes on that.
+    for weight in model.parameters():
+        if weight.data_ptr() % 16:
+            weight.data = weight.data.clone()
     if template.new_ids:
         _make_room_for_markers(model, template)
+    if type(head := model.get_output_embeddings()) is torch.nn.Linear:
+        head.forward = partial(_logits_in_fp32, head)  # type: ignore[method-assign]
+    if machine.device.type == "mps":
+        model.base_model.register_forward_pre_hook(_empty_mps_cache)
     # Packing reads weights directly, and a shard holds only a part. On Apple GPUs it is untested.
     if not to_be_sharded and machine.device.type != "mps":
         enable_packing(model)
@@ -76,6 +98,27 @@ def load_model(
         size = f"{count / 1e6:,.0f}M" if count >= 10**7 else f"{count:,}"
         say(f"Loaded {name}: {size} parameters, on {machine}.")
     return model
+
+
+def _logits_in_fp32(head: torch.nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
+    """Logits may lie far from zero, as Pythia's do, where 16 bits count in steps too coarse."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        bias = None if head.bias is None else head.bias.float()
+        return torch.nn.functional.linear(hidden.float(), head.weight.float(), bias)
+
+
+def _empty_mps_cache(*_: object) -> None:
+    """MPS keeps a buffer for every shape that it has seen, and our batches differ in shape."""
+    unused = torch.mps.driver_allocated_memory() - torch.mps.current_allocated_memory()
+    if unused > torch.mps.recommended_max_memory() / 4:
+        torch.mps.empty_cache()
+
+
+def already_quantized(name: str | Path) -> UserError:
+    return UserError(
+        f"{name} is already quantized. Pass the original as --model. To train it in 4 bits, add "
+        "--lora-rank 8 --load-in-4bit."
+    )
 
 
 def _in_four_bits(machine: Machine) -> dict[str, Any]:

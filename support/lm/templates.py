@@ -7,7 +7,7 @@ and the mask follows from the slots, with no search for token ids.
 
 import re
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import NamedTuple
 
 import jinja2
@@ -61,6 +61,12 @@ def _text_of(part: str | int | _Slot, turns: Sequence[Turn]) -> str:
     return str(part)
 
 
+def _end_marker(after: _Frame) -> _Frame:
+    """What follows a reply up to the first control token, if that comes before the next turn."""
+    fixed = list(takewhile(lambda part: not isinstance(part, _Slot), after))
+    return fixed[: next((i + 1 for i, part in enumerate(fixed) if isinstance(part, int)), 0)]
+
+
 class Template:
     def __init__(self, name: TemplateName, tokenizer: Tokenizer) -> None:
         self.name = name
@@ -71,11 +77,15 @@ class Template:
         self.source = "{{ bos_token }}" * len(tokenizer.start_ids) + SOURCES.get(name, "")
         self._frames: dict[tuple[tuple[str, ...], bool], _Frame] = {}
 
+        self.bos = next(iter(tokenizer.start_ids), None)  # what a cut must leave in place
+        if name == "model" and "bos_token" in str(tokenizer.hf.chat_template):
+            self.bos = tokenizer.hf.bos_token_id
+
         # What follows a reply, up to the first control token, is its end marker.
         frame = self._frame(("user", "assistant"), ready_to_reply=False)
         slot = next(p for p in frame if isinstance(p, _Slot) and p.turn == 1)
         after = frame[frame.index(slot) + 1 :]
-        size = next((i + 1 for i, part in enumerate(after) if isinstance(part, int)), 0)
+        size = len(_end_marker(after))
         # Some templates write more before a reply than they give the model as its cue to reply,
         # such as a space. The model must write that itself, so it is learned with the reply.
         cue, before = self._frame(("user",), ready_to_reply=True)[-1], frame[frame.index(slot) - 1]
@@ -110,11 +120,11 @@ class Template:
                         parts[-1], lead = parts[-1].removesuffix(self._lead), self._lead
                     ids += self._encode(parts, prompt, first=not ids)
                     learned += [False] * (len(ids) - len(learned))
-                    ids += self._encode_turn(lead, turn.text)
+                    # It may end otherwise than the last reply does.
+                    end = _end_marker(frame[index + 1 :]) if self._end_parts else []
+                    ids += self._encode_turn(lead, turn.text) + (self._encode(end) or self.end_ids)
                     learned += [not turn.muted] * (len(ids) - len(learned))
-                    start = index + 1
-                    if frame[start : start + len(self._end_parts)] == self._end_parts:
-                        start += len(self._end_parts)
+                    start = index + 1 + len(end)
             ids += self._encode(frame[start:], prompt, first=not ids)
         ids = ids or [self.tokenizer.eot_token]  # a first token needs one to be predicted from
         return ids, learned + [False] * (len(ids) - len(learned))
@@ -123,10 +133,12 @@ class Template:
         """A reply and its end marker. After a verbatim prompt that is the plain end token."""
         if isinstance(after, str):
             return [*self._encode([text], first=not after), self.tokenizer.eot_token]
-        return self._encode_turn(self._lead, text)
+        return self._encode_turn(self._lead, text) + self.end_ids
 
     def _encode_turn(self, lead: str, text: str) -> list[int]:
-        return self._encode([lead, text.strip() if self._trims_replies else text]) + self.end_ids
+        if lead.strip() and text.startswith(lead.split()[0]):  # it brings its own <think> block
+            lead = ""
+        return self._encode([lead, text.strip() if self._trims_replies else text])
 
     def check_ids(self, record: Record) -> list[int]:
         """The ids of a row that came as tokens, if this vocabulary has them all."""
@@ -173,7 +185,7 @@ class Template:
                 if index % 2:
                     frame.append(_Slot(int(piece.strip("\u2003\ue000")), piece[0] != "\u2003"))
                 else:
-                    parts = self.tokenizer.split_at_controls(piece)
+                    parts = self._without_absorbed_space(self.tokenizer.split_at_controls(piece))
                     frame += [self.tokenizer.controls.get(part, part) for part in parts if part]
             filled = {part.turn for part in frame if isinstance(part, _Slot)}
             if lost := [role for index, role in enumerate(roles) if index not in filled]:
@@ -182,6 +194,17 @@ class Template:
                 )
             self._frames[roles, ready_to_reply] = frame
         return self._frames[roles, ready_to_reply]
+
+    def _without_absorbed_space(self, parts: list[str]) -> list[str]:
+        """Some control tokens, such as Phi-3's, take in the white space beside them."""
+        added = self.tokenizer.hf.added_tokens_decoder if self.name == "model" else {}
+        for index in range(1, len(parts), 2):
+            token = added.get(self.tokenizer.controls[parts[index]])
+            if token and token.lstrip:
+                parts[index - 1] = parts[index - 1].rstrip()
+            if token and token.rstrip:
+                parts[index + 1] = parts[index + 1].lstrip()
+        return parts
 
     def _render(self, roles: tuple[str, ...], ready_to_reply: bool) -> str:
         messages = [

@@ -10,6 +10,7 @@ from support.history.recipe import fingerprint
 from support.history.run_file import Run, read_run
 from support.lm.decoding import context_length
 from support.lm.models import load_config
+from support.lm.template_check import check_against_model
 from support.lm.templates import Template, default_template
 from support.lm.tokenizer import Tokenizer, read_tokenizer
 from support.rows.reading import SHIPPED_DATA, DataFile, find_data, read_data_file
@@ -79,6 +80,9 @@ def load_data(settings: Settings, model: str | Path, keep_template: bool = False
     check_characters(settings.val_data or file.path, held_out, tokenizer)
     known = parent.template if parent and (keep_template or parent.template != "none") else None
     name = settings.template or known or default_template(tokenizer, file.records)
+    template = Template(name, tokenizer)
+    check_against_model(template, train, file.path)
+    check_against_model(template, held_out, settings.val_data or file.path)
     max_length = fit_max_length(settings.max_length, model)
     settings = replace(
         settings,
@@ -91,7 +95,7 @@ def load_data(settings: Settings, model: str | Path, keep_template: bool = False
     contents = [(record.key, record.reply, record.rejected) for record in held_out]
     return Data(
         settings=settings,
-        template=Template(name, tokenizer),
+        template=template,
         parent=parent,
         fingerprint=file.fingerprint,
         held_out_keys=sorted({record.key for record in held_out}),

@@ -5,17 +5,18 @@ A run writes into a draft folder. An earlier checkpoint stays whole until the ne
 
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from torch.optim.lr_scheduler import LambdaLR
 
-from support.atomic import DRAFT, FINISHED, file_names, move_finished_run_up, seal, writing_to
-from support.console import say
+from support.atomic import DRAFT, file_names, finished_files, move_finished_run_up, sync, writing_to
+from support.console import only_a_note, say
 from support.drawing.curves import plot_run
-from support.history.overwriting import check_output_dir
+from support.errors import Stopped, UserError
+from support.history.overwriting import check_output_dir, sole_use
 from support.history.run_file import Run
 from support.lm.hub import full_name
 from support.lm.models import Model, load_model, save_model
@@ -90,44 +91,59 @@ class Job(Generic[_Read]):
 @contextmanager
 def start_job(method: Method, data: _Input, **facts: object) -> Iterator[Job[_Input]]:
     """`facts` are whatever else decides the weights, for --resume to compare."""
-    engine, draft = Engine(data.settings), data.settings.output_dir / DRAFT
-    saves, log = Saves(method.name, data, engine, **facts), RunLog(draft, engine, method.shown)
-    job = Job(method.name, data, engine, saves, log, draft, method)
-    if job.is_finished:
-        say(f"The run in {draft.parent} has already finished.")
-        yield job
-        return
-    check_output_dir(data.settings, (method.plot, *method.files))
-    if engine.is_main:
-        shutil.rmtree(draft, ignore_errors=True)  # left by a run that was killed
-        draft.mkdir(parents=True)
-    try:
-        with saves.while_training:
+    engine, folder = Engine(data.settings), data.settings.output_dir
+    draft = folder / DRAFT
+    if folder.is_file():
+        raise UserError(f"{folder} is a file. Choose a folder for --output-dir.")
+    with sole_use(folder) if engine.is_main else nullcontext(True) as is_free:
+        if not engine.from_main(is_free):
+            raise UserError(f"Another run is using {folder}. Wait, or choose another --output-dir.")
+        saves, log = Saves(method.name, data, engine, **facts), RunLog(draft, engine, method.shown)
+        job = Job(method.name, data, engine, saves, log, draft, method)
+        if job.is_finished:
+            say(f"The run in {folder} has already finished.")
             yield job
-    finally:
+            return
+        check_output_dir(data.settings, (method.plot, *method.files))
         if engine.is_main:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(draft, ignore_errors=True)  # left by a run that was killed
+            draft.mkdir()
+        try:
+            with saves.while_training:
+                yield job
+        finally:
+            if engine.is_main and finished_files(draft) is None:
+                shutil.rmtree(draft, ignore_errors=True)
 
 
 def finish(job: Job[Any], trained_on: Iterable[str]) -> Model:
-    """Save the last model or the best, its plots and run.json. Returns it, adapters merged."""
-    engine, draft, folder = job.engine, job.folder, job.folder.parent
-    plot = job.about.plot
-    job.saves.end_training()
-    with deferred_signals():  # stopping now would throw the whole run away
-        with writing_to(folder):
+    """Save the last model or the best, its plots and run.json. Returns it, adapters merged.
+
+    A signal that came too late to stop the training raises Stopped once that is done.
+    """
+    engine, draft, folder, plot = job.engine, job.folder, job.folder.parent, job.about.plot
+    with job.saves.while_training, deferred_signals() as signals:
+        job.saves.end_training()
+        with writing_to(folder, job.saves.can_resume):
             model = whole_model(job.data, engine, draft)
             if engine.is_main:
                 save_model(model, job.data.template, draft)
                 run = _describe(job, set(trained_on))
-                plot_run(run, job.log.lines).savefig(draft / plot)
+                with only_a_note(f"{plot} could not be drawn"):
+                    plot_run(run, job.log.lines).savefig(draft / plot)
+                sync(draft)
                 run.write(draft, files=file_names(draft))
-                seal(draft, folder / FINISHED)
+                sync(draft)
         if engine.is_main:
             move_finished_run_up(folder)
-            job.saves.tidy_up()
+            with only_a_note("the run's saves could not be removed"):
+                job.saves.tidy_up()
         engine.accelerator.wait_for_everyone()
-    say(f"\nSaved the model, metrics.jsonl and {plot} in {folder}.")
+    drawn = f", metrics.jsonl and {plot}" if (folder / plot).is_file() else " and metrics.jsonl"
+    say(f"\nSaved the model{drawn} in {folder}.")
+    signals = job.saves.signals + signals
+    if any(engine.sum([len(signals)])):
+        raise Stopped(job.log.step, folder, signals[0] if signals else None, is_finished=True)
     return model
 
 

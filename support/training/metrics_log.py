@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from support.console import progress_bar, say, warn
+from support.console import only_a_note, progress_bar, say, warn
 from support.errors import UserError
 from support.training.engine import Engine
 
@@ -42,7 +42,8 @@ class RunLog:
                 yield
         finally:
             for tracker in accelerator.trackers:
-                tracker.finish()
+                with only_a_note(f"{tracker.name} did not finish"):
+                    tracker.finish()
 
     def is_time_to_evaluate(self, step: int) -> bool:
         every = self.settings.eval_every or math.ceil(self._total / 3)
@@ -79,7 +80,8 @@ class RunLog:
         self._unlogged.clear()
         line = means | {"learning_rate": learning_rate}
         line |= {f"val_{name}": value for name, value in held_out.items()}
-        self.engine.accelerator.log(line, step)
+        with only_a_note("the tracker missed this step"):
+            self.engine.accelerator.log(line, step)
         self._append([{"step": step, **line, "seconds": self._seconds()}])
         beside = f"  | held out:  {self._brief(held_out)}" if held_out else ""
         say(f"step {step:>{len(str(self._total))}}/{self._total}  {self._brief(means)}{beside}")

@@ -1,10 +1,12 @@
 """Writes and reads the tensors of a save: weights, optimizer, loss scale and random state."""
 
 import os
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,6 +47,7 @@ def read_state(folder: Path, engine: Engine) -> None:
     from safetensors import safe_open
 
     try:
+        _check_random_state(folder, engine)
         with (
             engine.accelerator.register_load_state_pre_hook(lambda models, _: models.clear()),
             _only_tensors(engine),
@@ -60,6 +63,17 @@ def read_state(folder: Path, engine: Engine) -> None:
         raise UserError(
             f"{folder} does not load ({first_line(error)}). Delete it to use the save before it."
         ) from None
+
+
+def _check_random_state(folder: Path, engine: Engine) -> None:
+    """accelerate goes on without a word if this file does not load."""
+    from accelerate.utils import load
+
+    with _only_tensors(engine):
+        states = load(folder / f"random_states_{engine.accelerator.process_index}.pkl")
+    random.Random().setstate(states["random_state"])
+    np.random.RandomState().set_state(states["numpy_random_seed"])
+    torch.Generator().set_state(states["torch_manual_seed"])
 
 
 @contextmanager

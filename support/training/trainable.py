@@ -14,7 +14,7 @@ from support.fast.matmul import fast_products
 from support.fast.packing import is_packed
 from support.lm.devices import CPU
 from support.lm.lora import add_adapters, merge_adapters
-from support.lm.models import Model, load_model
+from support.lm.models import Model, already_quantized, load_config, load_model
 from support.training.data import Data, Prepared
 from support.training.engine import Engine
 
@@ -22,6 +22,8 @@ from support.training.engine import Engine
 def load_trainable(data: Data[Any], engine: Engine) -> Model:
     """With dropout off, and with whatever the settings ask for to save memory."""
     settings = data.settings
+    if getattr(load_config(settings.model), "quantization_config", None) and not settings.lora_rank:
+        raise already_quantized(settings.model)
     model = load_model(
         settings.model,
         data.template,
@@ -71,6 +73,6 @@ def whole_model(data: Prepared[Any], engine: Engine, draft: Path) -> Model:
                     model.get_parameter(name).copy_(weights[name])
     if not engine.is_main:
         return None
-    for layer in model.modules():  # checkpointing and fp16 each put a wrapper here
+    for layer in model.modules():  # checkpointing, fp16 and the output layer put wrappers here
         vars(layer).pop("forward", None)
     return merge_adapters(model, draft)

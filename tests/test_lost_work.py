@@ -1,0 +1,209 @@
+"""No finished run is lost, and no run takes another's saves or settings."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from conftest import (
+    assert_same_weights,
+    load_plainly,
+    save_tiny,
+    signal_during,
+    small_tokenizer,
+    snapshot,
+)
+
+from dpo_train import train_dpo
+from evaluate import evaluate_models
+from sft_train import SFTSettings, train_sft
+from support.errors import Stopped, UserError
+from support.history.run_file import read_run
+from support.rows.reading import PROJECT
+from support.training.metrics_log import RunLog
+
+
+@pytest.fixture
+def train(facts, tiny):
+    usual = {"data": facts, "model": tiny, "output_dir": "out", "max_steps": 6}
+    return lambda **options: train_sft(**usual | options)
+
+
+def fail(*_, **__):
+    raise ValueError("broken")
+
+
+@pytest.mark.parametrize("first_finishes", [True, False])
+def test_a_second_run_keeps_and_resumes_its_own_save(train, first_finishes, capsys):
+    with signal_during(6 if first_finishes else 5), pytest.raises(Stopped):
+        train(save_every=2)
+    earlier = snapshot(*Path("out").glob("saves-*"))
+    with signal_during(1), pytest.raises(Stopped) as stop:
+        train(save_every=2)
+    [own] = Path("out").glob("saves-*/step-1")
+    assert str(own) in str(stop.value)
+    assert earlier.items() <= snapshot("out").items()
+    train(save_every=2, resume=True)
+    assert f"Resuming from {own}" in capsys.readouterr().out
+    assert list(Path("out").glob("saves-*")) == [own.parent]
+    train(save_every=2, resume=True)
+    assert "has already finished" in capsys.readouterr().out
+
+
+def test_new_base_weights_make_a_new_run(train):
+    flags = {"model": save_tiny("base"), "keep_best": True, "save_every": 2, "eval_every": 2}
+    flags |= {"val_fraction": 0.4, "learning_rate": 5e-2, "max_steps": 16, "warmup_steps": 0}
+    train(**flags)
+    assert read_run("out").step < 16
+    save_tiny("base", initializer_range=0.05)
+    with pytest.raises(UserError, match="the weights of --model changed"):
+        train(**flags, resume=True)
+    train(**flags)
+    train(**flags, output_dir="elsewhere")
+    assert_same_weights("out", "elsewhere")
+
+
+def test_a_second_run_at_the_same_time_is_refused(train, monkeypatch):
+    write, refusals = RunLog.write, []
+
+    def and_start_another(log, step, *rest):
+        write(log, step, *rest)
+        with pytest.raises(UserError, match="Another run is using out") as refusal:
+            train(seed=1)
+        refusals.append(refusal)
+
+    monkeypatch.setattr(RunLog, "write", and_start_another)
+    train(max_steps=2)
+    assert len(refusals) == 2
+    assert read_run("out").step == 2
+    assert not list(Path("out").glob(".*"))
+
+
+def test_a_plot_or_a_last_save_that_fails_costs_no_weights(train, monkeypatch, capsys):
+    monkeypatch.setattr("support.training.job.plot_run", fail)
+    monkeypatch.setattr("support.training.resume.write_state", fail)
+    model = train(save_every=6)
+    said = capsys.readouterr().out
+    assert "loss.png could not be drawn" in said and "the last save failed" in said
+    torch.testing.assert_close(load_plainly("out").state_dict(), model.state_dict())
+
+
+def test_a_tracker_that_fails_costs_no_weights(train, monkeypatch):
+    pytest.importorskip("tensorboard")
+    for method in ("log", "finish"):
+        monkeypatch.setattr(f"accelerate.tracking.TensorBoardTracker.{method}", fail)
+    train(report_to="tensorboard")
+    assert read_run("out").step == 6
+
+
+def test_a_notebooks_backend_that_is_not_installed_stops_no_plot():
+    code = "from support.drawing.curves import new_figure; new_figure(1, 1)[0].savefig('a.png')"
+    env = {"MPLBACKEND": "module://matplotlib_inline.backend_inline", "PYTHONPATH": str(PROJECT)}
+    subprocess.run([sys.executable, "-c", code], env=os.environ | env, check=True)
+    assert Path("a.png").stat().st_size
+
+
+@pytest.mark.parametrize("refusals", [2, 99])
+def test_a_refused_rename_loses_no_finished_run(train, monkeypatch, refusals):
+    train(max_steps=1)
+    replace, left = Path.replace, iter(range(refusals))
+
+    def reluctantly(path, target):
+        if path.name == "model.safetensors" and next(left, None) is not None:
+            raise PermissionError(13, "Access is denied")
+        return replace(path, target)
+
+    with monkeypatch.context() as patched:
+        patched.setattr("support.atomic.time", SimpleNamespace(sleep=lambda _: None))
+        patched.setattr(Path, "replace", reluctantly)
+        if refusals == 2:
+            train()
+        for _ in range(2 * (refusals > 2)):  # nor does the next run throw it away
+            with pytest.raises(UserError, match="Nothing is lost"):
+                train()
+    assert read_run("out").step == 6
+    train(output_dir="straight")
+    assert_same_weights("out", "straight")
+
+
+def test_a_tokenizer_with_a_subfolder_can_be_trained_twice(train):
+    tokenizer = small_tokenizer()
+    source = "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"
+    tokenizer.chat_template = {"default": source, "tools": source}
+    for steps in (1, 2):
+        train(model=save_tiny("base", tokenizer=tokenizer), max_steps=steps)
+        assert read_run("out").step == steps
+    assert Path("out/additional_chat_templates/tools.jinja").is_file()
+
+
+def test_too_little_room_is_found_before_the_first_step(train, monkeypatch):
+    monkeypatch.setattr(RunLog, "write", pytest.fail)
+    with monkeypatch.context() as patched:  # room for the model's 0.5 MB, but not for saves
+        patched.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=10**6))
+        with pytest.raises(UserError, match="GB are free"):
+            train(save_every=2)
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (400_000, limits[1]))
+    try:
+        with pytest.raises(UserError, match=r"Cannot write a file of 0\.5 MB"):
+            train()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_resuming_is_advised_only_if_there_is_a_save(train, monkeypatch):
+    monkeypatch.setattr("support.training.job.save_model", fail)
+    with pytest.raises(UserError, match=r"run again\.$"):
+        train()
+    with pytest.raises(UserError, match="run again with --resume"):
+        train(save_every=3)
+
+
+def test_evaluation_finds_an_unwritable_folder_before_its_work(facts, tiny, monkeypatch):
+    monkeypatch.setattr("evaluate.load_model", pytest.fail)
+    Path("reports/report.html").mkdir(parents=True)
+    with pytest.raises(UserError, match=r"Cannot write .*report\.html"):
+        evaluate_models(facts, models=[tiny])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_in_the_last_step_saves_the_run_and_then_stops_the_caller(train, number):
+    with signal_during(6, number), pytest.raises(Stopped) as stop:
+        train()
+    assert (stop.value.signal, stop.value.is_finished, read_run("out").step) == (number, True, 6)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"loss": "IPO"}, "--loss is 'IPO'. Make it one of: sigmoid, ipo, hinge"),
+        ({"schedule": "linar"}, "cosine, linear"),
+        ({"precision": "float16"}, "auto, fp32, bf16, fp16"),
+        ({"pairs_from": "best"}, "one of: reward"),
+        ({"keep_best": "false"}, "True or False"),
+        ({"batch_size": "8"}, "a number"),
+        ({"max_steps": 2.5}, "a whole number"),
+        ({"lora_rnak": 8}, 'Did you mean "lora_rank"'),
+        ({"model": "a", "sft_model_dir": "b"}, "the same setting"),
+    ],
+)
+def test_values_from_python_are_checked_as_flags_are(options, message):
+    with pytest.raises(UserError, match=message):
+        train_dpo(**options)
+
+
+def test_every_flag_is_a_keyword_and_wins_over_a_config_file(monkeypatch):
+    for function in ("sft_train.train", "dpo_train.train", "evaluate.main"):
+        monkeypatch.setattr(function, lambda settings: settings)
+    Path("c.yaml").write_text("batch_size: 3\nlog_every: 4\nmax_steps: 5")
+    usual = SFTSettings.batch_size
+    made = train_sft(config="c.yaml", data="a.jsonl", batch_size=usual, epochs=2)
+    assert made == SFTSettings(data=Path("a.jsonl"), log_every=4, epochs=2)
+    made = train_dpo(model=Path("m"), data="a.jsonl", val_data="b.jsonl")
+    assert (made.model, made.data, made.val_data) == ("m", Path("a.jsonl"), Path("b.jsonl"))
+    assert evaluate_models(data="a.jsonl", models="m").models == ["m"]
