@@ -19,7 +19,13 @@ from rewards import REWARDS
 from support.console import count, say, warn
 from support.errors import UserError
 from support.evaluation.baselines import length_baseline
-from support.evaluation.scoring import Scorer, load_reward, too_few_pairs, without_ties
+from support.evaluation.scoring import (
+    Scorer,
+    load_reward,
+    report_yield,
+    too_few_pairs,
+    without_ties,
+)
 from support.evaluation.text_metrics import repetition, words
 from support.lm.models import Model
 from support.lm.templates import Template
@@ -147,8 +153,8 @@ def make_own_pairs(
             warn("this model gives too few pairs by no-repeats. Using temperature pairs.")
             settings.pairs_from = "temperature"
             return make_own_pairs(model, job)
+        report_yield(*parts[0], data.template, reward)
         parts = [without_ties(*part) for part in parts]
-        say(f"By {reward.name}, {len(parts[0][0])} of the {len(train)} prompts got a better reply.")
     return as_pairs(*parts[0], data.template), as_pairs(*parts[1], data.template)
 
 

@@ -107,8 +107,10 @@ def assert_holds(new, old, where=""):
 
 
 def results(folder):
-    """The verdict only puts the differences into words."""
+    """Without the verdict, which only puts the differences into words, or the models' paths."""
     summary = json.loads((folder / "results.json").read_bytes())
+    for model in summary["models"].values():
+        model["model"] = Path(model["model"]).name
     assert all(each["title"] and each["sentences"] for each in summary.pop("verdict"))
     return summary
 

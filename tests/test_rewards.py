@@ -14,7 +14,7 @@ from dpo_train import train_dpo
 from evaluate import evaluate_models
 from rewards import REWARDS
 from support.errors import UserError
-from support.evaluation.scoring import load_reward
+from support.evaluation.scoring import load_reward, report_yield
 from support.evaluation.text_metrics import loops, repetition, rouge_l, words
 from support.history.run_file import read_run
 from support.rows.records import Record, ask
@@ -191,3 +191,13 @@ def test_with_a_reward_the_files_answer_is_chosen_only_where_it_scores_higher(qu
     assert all(number % 2 for number in numbers)
     with pytest.raises(UserError, match="temperature pairs are not scored"):
         train_dpo(tiny, "out", questions, reward=odd, pairs_from="temperature")
+
+
+@pytest.mark.parametrize(("unmended", "warns"), [(1, False), (3, True)])
+def test_pairs_for_only_a_few_of_the_faults_are_pointed_out(instruction, capsys, unmended, warns):
+    right, wrong = instruction.encode_reply(ROW.reply), instruction.encode_reply("No.")
+    sides = [(right, wrong)] * 2 + [(right, right)] * 9 + [(wrong, wrong)] * unmended
+    report_yield([ROW] * len(sides), sides, instruction, load_reward("exact-match", REWARDS))
+    said = capsys.readouterr().out
+    assert f"2 of the {len(sides)} prompts" in said
+    assert (f"{unmended} more lack full marks" in said) == warns

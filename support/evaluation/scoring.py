@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from support.console import count, excerpt
+from support.console import count, excerpt, say, warn
 from support.errors import UserError, first_line
 from support.lm.templates import Template
 from support.rows.records import Record, prompt_text
@@ -99,10 +99,7 @@ def too_few_pairs(records: list[Record], sides: _Sides, template: Template, rewa
     found = sum(all(template.decode_reply(ids).strip() for ids in pair) for pair in differing)
     if found >= min(8, len(records) / 10):
         return ""
-    full = sum(
-        reward(record, template.decode_reply(rejected, record.prompt)) >= reward.full_marks
-        for record, (_, rejected) in zip(records, sides, strict=True)
-    )
+    full = _with_full_marks(records, sides, template, reward)
     problem = f"{reward.name} gave {count(found, 'pair')} from {count(len(records), 'prompt')}"
     if full >= len(records) - full - found:
         return (
@@ -113,4 +110,25 @@ def too_few_pairs(records: list[Record], sides: _Sides, template: Template, rewa
         f"The reward {problem}: for {len(records) - full - found:,}, no sample scored higher than "
         "another reply. Raise --num-samples or --max-new-tokens, use a reward with partial credit "
         "such as rouge-l, or choose the data's own answers with --pairs-from data."
+    )
+
+
+def report_yield(records: list[Record], sides: _Sides, template: Template, reward: Scorer) -> None:
+    found = len(without_ties(records, sides)[0])
+    say(f"By {reward.name}, {found} of the {len(records)} prompts got a better reply.")
+    lacking = len(records) - _with_full_marks(records, sides, template, reward)
+    if math.isfinite(reward.full_marks) and found < lacking / 2:
+        warn(
+            f"{lacking - found} more lack full marks, but no sample did better. Pairs for only the "
+            "easy faults can make a model worse. If the data's answers are right, try SFT on them."
+        )
+
+
+def _with_full_marks(
+    records: list[Record], sides: _Sides, template: Template, reward: Scorer
+) -> int:
+    """How many of the rejected sides have them."""
+    return sum(
+        reward(record, template.decode_reply(rejected, record.prompt)) >= reward.full_marks
+        for record, (_, rejected) in zip(records, sides, strict=True)
     )
