@@ -36,7 +36,7 @@ class PretrainSettings(TextSettings, TrainSettings, DataSettings, MachineSetting
     momentum: float = 0.7
     """AdamW's beta1. On batches this small, 0.7 learns faster than the usual 0.9."""
     attention: Literal["fused", "plain"] = "plain"
-    """Which of gpt.py's two attention functions runs. fused is faster on long windows."""
+    """Which of gpt.py's two attention functions runs. fused is faster."""
 
     @property
     def peak_rate(self) -> float:
