@@ -164,10 +164,8 @@ def measure(model: Model, entrant: Entrant, lineup: Lineup, settings: EvaluateSe
         result.sequences += [pair.chosen, pair.rejected]
     own, sides = result.sequences[: len(prompts)], result.sequences[len(prompts) :]
     # Samples are scored only for KL, and the reference has none from itself.
-    is_reference = entrant is lineup.reference
-    result.log_probs = ([[] for _ in own] if is_reference else score(model, own)) + score(
-        model, sides
-    )
+    own_scores = [[] for _ in own] if entrant is lineup.reference else score(model, own)
+    result.log_probs = own_scores + score(model, sides)
     chosen = result.log_probs[len(prompts) :: 2]
     result.tally_pairs("chosen_perplexity", [(-sum(side), len(side)) for side in chosen], lineup)
     return result

@@ -80,10 +80,8 @@ def from_keywords(settings: type[Settings], arguments: dict[str, Any], **renamed
     `renamed` gives the setting for an argument that has another name.
     """
     named = {name: value for name, value in arguments.items() if value is not USUAL}
-    given, known = (
-        dict(named.pop("options")),
-        [field.name for field in fields(_unchecked(settings))],
-    )
+    given, unchecked = dict(named.pop("options")), _unchecked(settings)
+    known = [field.name for field in fields(unchecked)]
     for name, value in named.items():
         if (setting := renamed.get(name, name)) in given:
             raise UserError(f"{name} and {setting} are the same setting. Pass one.")
@@ -92,7 +90,7 @@ def from_keywords(settings: type[Settings], arguments: dict[str, Any], **renamed
         close = "".join(f' Did you mean "{each}"?' for each in get_close_matches(name, known, n=1))
         raise UserError(f'"{name}" is not a setting.{close}')
     path = given.pop("config", None)
-    from_file = read_config(Path(path).expanduser(), _unchecked(settings)) if path else {}
+    from_file = read_config(Path(path).expanduser(), unchecked) if path else {}
     for name in given:
         from_file.pop(_RIVALS.get(name, ""), None)
     return settings(**from_file | given)

@@ -114,10 +114,9 @@ def _why_not(name: str, error: BaseException) -> str:
 
 def weights_fingerprint(model: str | Path) -> str:
     """A checksum of a folder's weights, or the commit of a model from the hub."""
-    folder = model_folder(model)
     if not is_local(model):
         return model_folder(model, weights=True).name
-    checksum = 0
+    folder, checksum = model_folder(model), 0
     for path in sorted([*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")]):
         with path.open("rb") as file:
             while block := file.read(2**24):
