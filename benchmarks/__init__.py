@@ -1,1 +1,1 @@
-"""Measurements of speed and memory. docs/speed.md has the commands and the results."""
+"""Measurements of speed and memory. docs/reference/speed.md has the commands and the results."""

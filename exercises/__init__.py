@@ -1,1 +1,1 @@
-"""Eight functions to write yourself, and their checker. See docs/exercises.md."""
+"""Eight functions to write yourself, and their checker. See docs/tutorial/exercises.md."""

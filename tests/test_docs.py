@@ -19,7 +19,7 @@ from support import cli
 from support.commands import SCRIPTS
 from support.rows.reading import PROJECT
 
-PAGES = [*PROJECT.glob("*.md"), *sorted(PROJECT.glob("docs/*.md"))]
+PAGES = [*PROJECT.glob("*.md"), *sorted(PROJECT.glob("docs/*/*.md"))]
 CHAPTERS = [page for page in PAGES if page.name[0].isdigit() or page.name == "break-it.md"]
 FENCE = re.compile(r"^(?:<!-- from (\S+) -->\n)?```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 OTHER_PROGRAMS_FLAGS = {"--help", "--config", "--cpu", "--solutions", "--no-deps", "--no-python"}
@@ -85,7 +85,7 @@ def test_every_link_leads_somewhere(page):
 
 def test_every_page_and_picture_is_linked():
     everything = "".join(map(read, PAGES))
-    for path in [*PROJECT.glob("docs/*.md"), *PROJECT.glob("docs/images/*")]:
+    for path in [*PROJECT.glob("docs/*/*.md"), *PROJECT.glob("docs/images/*")]:
         assert re.search(rf"[(/]{re.escape(path.name)}[)#]", everything), path.name
 
 

@@ -311,7 +311,7 @@ def test_broken_code_gets_a_short_message_with_its_line(name, body, message, run
 
 
 def test_the_page_shows_what_the_checker_prints(run):
-    page = (PROJECT / "docs" / "exercises.md").read_text(encoding="utf-8")
+    page = (PROJECT / "docs" / "tutorial" / "exercises.md").read_text(encoding="utf-8")
     body, shown = (page.split(f"```{kind}\n")[1].split("```")[0] for kind in ("python", "text"))
     _, output = run(source_of("dpo_loss", "\n" + body), "dpo_loss")
     assert re.sub(r"line \d+", "line 4", " ".join(shown.split())) == output

@@ -1,1 +1,1 @@
-"""The same numbers with less work. docs/speed.md explains each trick."""
+"""The same numbers with less work. docs/reference/speed.md explains each trick."""
