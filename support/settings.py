@@ -112,7 +112,7 @@ class DataSettings(Checked):
     prompt_column: str | None = None
     """The key or column that holds the prompt, if its name is not recognised."""
     response_column: str | None = None
-    """The key or column that holds the reply."""
+    """The key or column that holds the reply. On a file with no prompt, it is read as text."""
     chosen_column: str | None = None
     """The key or column that holds the better reply of a pair."""
     rejected_column: str | None = None

@@ -17,12 +17,15 @@ FORMAT_VERSION = 1
 
 @dataclass
 class Run:
+    """The file also has "format_version", and "files": what the run wrote, and a later one may
+    replace. A prompt's key is its hash, Record.key."""
+
     method: str  # as the training script names it
     parent: str  # the model that this run started from, or "" for random weights
     parent_id: str  # the `id` of the parent's run, or "" if it had none
     base: str  # the model that post-training started from
-    template: TemplateName
-    settings: dict[str, Any]
+    template: TemplateName  # the one that was used
+    settings: dict[str, Any]  # every flag
     recipe: dict[str, Any]  # what --resume compares
     step: int  # the step whose weights the folder holds
     data_fingerprint: str  # SHA-256 of the data file's text

@@ -32,7 +32,8 @@ class TextSettings(TrainSettings):
     model: str | None = None
     """Go on from this GPT-2, with its size and tokenizer, in place of random weights."""
     tokenizer: Literal["char", "bpe"] | None = None
-    """A token for each character, or GPT-2's 50,257 pieces of words. By default char."""
+    """A token for each character, or GPT-2's 50,257 pieces of words, whose output layer makes a
+    step of the default model about ten times as slow. By default char."""
     n_layer: int | None = None
     """Depth: the number of blocks. By default 4."""
     n_head: int | None = None

@@ -1,4 +1,7 @@
-"""Cuts a stream of tokens into the windows that pretraining reads, and decides their order."""
+"""Cuts a stream of tokens into the windows that pretraining reads, and decides their order.
+
+No window is drawn twice until the text is used up, and every check scores the same held-out ones.
+"""
 
 import math
 from collections.abc import Sequence

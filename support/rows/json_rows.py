@@ -1,4 +1,7 @@
-"""Reads JSON Lines, a JSON array, or a JSON object that wraps the list of rows."""
+"""Reads JSON Lines, a JSON array, or a JSON object that wraps the list of rows.
+
+Broken syntax in an array hides where its row ends, so it stops the run even with --skip-bad-rows.
+"""
 
 import json
 import re

@@ -1,4 +1,8 @@
-"""Reads a table into rows: CSV, TSV or a sheet of an Excel workbook."""
+"""Reads a table into rows: CSV, TSV or a sheet of an Excel workbook.
+
+A title above known column names is passed over. An unclosed quote hides where its row ends, so it
+stops the run even with --skip-bad-rows.
+"""
 
 import csv
 import io

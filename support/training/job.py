@@ -1,6 +1,8 @@
 """What surrounds a training loop: its device, its log, its saves, and the folder that it fills.
 
 A run writes into a draft folder. An earlier checkpoint stays whole until the new one is complete.
+If the final move is refused, the next script that uses the folder completes it. A plot or a tracker
+that fails costs only a note.
 """
 
 import shutil

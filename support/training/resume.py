@@ -1,5 +1,8 @@
 """Saves a run as it goes, and takes it up again from the last save.
 
+A save holds the weights, optimizer, schedule, random state, metrics, and what a script asked it to
+remember, such as DPO's pairs and reference scores. It is written under another name, then renamed.
+
 Saves lie in saves-<hash of the recipe>/step-<N>. So a run with other data or settings neither
 replaces nor resumes them. A run that starts afresh beside saves of its own recipe takes a folder
 with the next number, saves-<hash>-2, so it never reads or prunes those either.
