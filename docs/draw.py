@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from data_loader import collate_fn, make_example, tokenize
+from docs.diagrams import DIAGRAMS
 from dpo_train import dpo_loss
 from gpt import GPT
 from support.drawing.curves import BLUE, GREEN, GREY, ORANGE, new_figure
@@ -51,7 +52,7 @@ def draw_mask() -> Any:
 
     def spelled(token: int) -> str:
         text = "-100" if token == IGNORE else template.tokenizer.decode([token])
-        return text.replace("\n", "\\n").replace("<|endoftext|>", "END").strip()
+        return text.replace("\n", "\\n").replace("<|endoftext|>", "EOS").strip()
 
     figure, [panel] = new_figure(1, 1)
     figure.set_size_inches(12, 2.7)
@@ -93,5 +94,5 @@ def draw_beta() -> Any:
 
 
 if __name__ == "__main__":
-    for draw in (draw_attention, draw_mask, draw_beta):
+    for draw in (draw_attention, draw_mask, draw_beta, *DIAGRAMS):
         draw().savefig(IMAGES / f"{draw.__name__.removeprefix('draw_')}.png")
