@@ -1,1 +1,1 @@
-"""Eight functions to write yourself, and their checker. See docs/tutorial/exercises.md."""
+"""Eleven functions to write yourself, and their checker. See docs/tutorial/exercises.md."""

@@ -166,3 +166,57 @@ def perplexity(batches: list[tuple[Tensor, Tensor]], flaw: str = "") -> float:
         "base_two": loss.exp2(),
     }.get(flaw, loss.exp())
     return result.item()
+
+
+def bradley_terry_loss(chosen: Tensor, rejected: Tensor, flaw: str = "") -> Tensor:
+    margins = {
+        "swapped": rejected - chosen,
+        "mean_first": chosen.mean() - rejected.mean(),
+    }.get(flaw, chosen - rejected)
+    losses = {
+        "no_rejected": F.softplus(-chosen),
+        "one_by_one": F.softplus(-chosen) + F.softplus(rejected),
+        "no_sigmoid": -margins,
+        "no_log": -margins.sigmoid(),
+        "overflow": -margins.sigmoid().log(),
+        "epsilon": -(margins.sigmoid() + 1e-8).log(),
+    }.get(flaw, F.softplus(-margins))
+    return {"sum": losses.sum(), "per_pair": losses, "sign": -losses.mean()}.get(
+        flaw, losses.mean()
+    )
+
+
+def group_advantages(rewards: Tensor, flaw: str = "") -> Tensor:
+    dims = {"whole_batch": (0, 1), "wrong_dim": (0,)}.get(flaw, (1,))
+    centred = rewards - rewards.mean(dims, keepdim=True)
+    squares = centred.square().sum(dims, keepdim=True)
+    variance = squares / (rewards.numel() // squares.numel() - (flaw != "biased"))
+    spread = {"variance": variance, "batch_std": rewards.std()}.get(flaw, variance.sqrt())
+    return {
+        "unscaled": centred,
+        "no_baseline": rewards / (spread + 1e-4),
+        "sign": -centred / (spread + 1e-4),
+        "no_epsilon": centred / spread,
+    }.get(flaw, centred / (spread + 1e-4))
+
+
+def bullet_reward(prompt: str, reply: str, answer: str, flaw: str = "") -> float:
+    """Each flaw lets one kind of lazy reply through, so the hint names the one that is shown."""
+    if not reply.strip():
+        return float(flaw == "silence")
+    lines = (reply if flaw == "unstripped" else reply.strip()).split("\n")
+    bullets = [line for line in lines if line.partition(" ")[0] == "-"]
+    if flaw == "no_marker" and len(lines) == 3 and len(bullets) < 3:
+        return 1.0
+    if len(bullets) > 3:
+        return float(flaw == "too_many")
+    items = [line[2:] for line in bullets if line[2:].strip()]
+    plain = [item.strip().lower() for item in items]
+    faults = {
+        "too_few": len(bullets) < 3,
+        "empty": len(items) < len(bullets),
+        "repeated": len(set(items)) < len(items),
+        "disguised": len(set(plain)) < len(set(items)),
+        "extra_lines": len(bullets) < len(lines),
+    }
+    return float(flaw != "never" and all(name == flaw for name in faults if faults[name]))

@@ -1,6 +1,6 @@
-"""Eight functions for you to write. Replace each `raise NotImplementedError` with your code.
+"""Eleven functions for you to write. Replace each `raise NotImplementedError` with your code.
 
-    python exercises/check.py             checks all eight
+    python exercises/check.py             checks all eleven
     python exercises/check.py dpo_loss    checks one
 
 Each takes under ten lines, and none needs another. The `>>>` lines show a call and its result.
@@ -136,5 +136,56 @@ def perplexity(batches: list[tuple[Tensor, Tensor]]) -> float:
     >>> second = torch.zeros(1, 3), torch.tensor([[4, 5, 6]])
     >>> round(perplexity([first, second]), 2)
     2.0
+    """
+    raise NotImplementedError
+
+
+def bradley_terry_loss(chosen_rewards: Tensor, rejected_rewards: Tensor) -> Tensor:
+    """Chapter 5. A reward model's loss, averaged over the pairs: a tensor of shape [].
+
+    Each input is [pairs]: the score of a whole reply. The probability that the chosen reply is
+    preferred is the sigmoid of the margin, its reward less the rejected one. A pair's loss is
+    minus the log of that. The result must stay finite even if a margin is far from 0.
+
+    A margin of ln 3 means odds of 3 to 1, so the loss is -log(3/4):
+
+    >>> bradley_terry_loss(torch.tensor([5 + math.log(3)]), torch.tensor([5.0]))
+    tensor(0.2877)
+    """
+    raise NotImplementedError
+
+
+def group_advantages(rewards: Tensor) -> Tensor:
+    """Chapter 6. How far each reward lies above its group's mean, in standard deviations.
+
+    rewards and the result are [groups, size]. A row holds the rewards of two or more replies to
+    one prompt. Use the standard deviation that divides by size - 1, as torch.std does, and add
+    1e-4 to it, so that a group of equal rewards gets advantages of 0.
+
+    >>> group_advantages(torch.tensor([[0.0, 10.0, 20.0], [7.0, 7.0, 7.0]])).round(decimals=2)
+    tensor([[-1.,  0.,  1.],
+            [ 0.,  0.,  0.]])
+    """
+    raise NotImplementedError
+
+
+def bullet_reward(prompt: str, reply: str, answer: str) -> float:
+    r"""Chapter 6. 1.0 for a list of exactly three different items and nothing else, or else 0.0.
+
+    Without the space around it, the reply must be three lines, each "- " and then an item that is
+    not blank. Items that differ only in case, or in the space around them, are the same item.
+    Every reward is given the prompt and the data's answer, but this one needs neither.
+
+    A policy finds the laziest reply that gets full marks, and the checker tries several.
+
+    >>> bullet_reward("Name three colours.", "- red\n- green\n- blue", "")
+    1.0
+    >>> bullet_reward("Name three colours.", "Red, green and blue.", "")
+    0.0
+
+    You can train on it. GRPO learns only if the model already writes such a list now and then,
+    so you may need SFT on some lists first.
+
+        python grpo_train.py --reward exercises/blanks.py:bullet_reward
     """
     raise NotImplementedError

@@ -74,4 +74,43 @@ CASES: dict[str, list[Case]] = {
         # So many tokens that the product of their probabilities is 0 in any float.
         ([(-noise(4, 500).abs() * 3, torch.ones(4, 500, dtype=torch.long))],),
     ],
+    "bradley_terry_loss": [
+        floats([2, -1], [0.5, 0]),
+        (noise(5) * 3, noise(5) * 3),
+        floats([4], [4]),
+        floats([-150, 150], [50, -50]),  # margins of 200
+    ],
+    # Spreads of 0 or of 5 and more, so that any small number in place of 1e-4 passes.
+    "group_advantages": [
+        floats([[0, 10, 20], [40, 10, 10]]),
+        floats([[3, 3, 3, 3], [10, 0, 0, 0]]),
+        floats([[-10, 10], [30, 0]]),  # square, where a missing keepdim raises no error
+        (noise(3, 8) * 20,),
+    ],
+    "bullet_reward": [
+        ("Name three colours.", reply, "")
+        for reply in (
+            "- red\n- green\n- blue",
+            "",
+            " \n",
+            "- \n- \n- ",
+            "- red\n-  \n- blue",
+            "- red\n- red\n- red",
+            "- red\n- green\n- red",
+            "- red\n- Red\n- RED",
+            "- red\n- red \n-  red",
+            "- red",
+            "- red\n- green",
+            "- red\n- green\n- blue\n- pink",
+            "- red\n- green\n- blue\nAnd so on, and so on.",
+            "Sure!\n- red\n- green\n- blue",
+            "- red\n\n- green\n- blue",
+            "red\ngreen\nblue",
+            "-red\n-green\n-blue",
+            "- red\nor - green\n- blue",
+            "- red\n- green\n- blue\n- blue",
+            " - red\n- green\n- blue\n",
+            "- Dark red\n- Dark green - or olive\n- Blue-grey",
+        )
+    ],
 }

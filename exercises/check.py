@@ -1,4 +1,16 @@
-"""Check your answers in exercises/blanks.py. Exits with 0 only if all that it checks are right."""
+"""Check your answers in exercises/blanks.py. Exits with 0 only if all that it checks are right.
+
+Each exercise is reported as right, not started or wrong. No model is loaded. The checker calls your
+function on a few inputs and looks only at what it returns. Any method passes, even one that changes
+its inputs, and numbers may be off by about 0.0001. Gradients and speed are not checked.
+
+A wrong answer is shown with the line of its `def`, or the line that raised an error. For a hint,
+your output is compared with that of each usual mistake. If none matches, as when there are two
+mistakes at once, the hint lists the steps of a solution.
+
+If your blanks.py lacks an exercise of chapter 5 or 6, that one is checked only if you name it.
+To start again, run `git restore exercises/blanks.py`, which discards your answers.
+"""
 
 import argparse
 import copy
@@ -20,6 +32,9 @@ from exercises.hints import ERRORS, HINTS, STEPS
 BLANKS = Path(__file__).resolve().with_name("blanks.py")
 SOLUTIONS = BLANKS.with_name("solutions.py")
 RIGHT, NOT_STARTED, WRONG = "right", "not started", "wrong"
+# A blanks.py from the first release has none of these, and is complete without them.
+_OPTIONAL = ("bradley_terry_loss", "group_advantages", "bullet_reward")
+_WHERE_TO_COPY = "`git show HEAD:exercises/blanks.py` prints the blanks to copy."
 
 
 def attempt(function: Callable[..., Any], case: Case) -> Any:
@@ -66,7 +81,8 @@ def choose_hint(name: str, results: list[Any], shown: int) -> str:
 def judge(name: str, function: Any, path: Path) -> tuple[str, dict[str, str]]:
     """The verdict on one exercise and, if it is wrong, what to say about it."""
     if not callable(function):
-        return WRONG, {"problem": f"{path.name} has no function {name}. Put its `def` back."}
+        remedy = _WHERE_TO_COPY if name in _OPTIONAL else "Put its `def` back."
+        return WRONG, {"problem": f"{path.name} has no function {name}. {remedy}"}
     results = [attempt(function, case) for case in CASES[name]]
     if all(isinstance(result, NotImplementedError) for result in results):
         return NOT_STARTED, {}
@@ -98,8 +114,11 @@ def say(text: str) -> None:
     print(text.encode("ascii", "backslashreplace").decode())
 
 
-def check(path: Path, names: Sequence[str]) -> bool:
-    """Report on these exercises as that file answers them. True if all are right."""
+def check(path: Path, names: Sequence[str], optional: Sequence[str] = ()) -> bool:
+    """Report on these exercises as that file answers them. True if all are right.
+
+    One that is `optional` does not count if the file lacks it.
+    """
     namespace: dict[str, Any] = {"__name__": path.stem, "__file__": str(path)}
     try:  # not imported, as Python's cache can miss an edit made within the same second
         exec(compile(path.read_bytes(), str(path), "exec"), namespace)
@@ -108,6 +127,8 @@ def check(path: Path, names: Sequence[str]) -> bool:
         say("Nothing can be checked until that is fixed.")
         return False
 
+    absent = [name for name in optional if name not in namespace]
+    names = [name for name in names if name not in absent]
     right = 0
     for name in names:
         verdict, details = judge(name, namespace.get(name), path)
@@ -117,17 +138,22 @@ def check(path: Path, names: Sequence[str]) -> bool:
             lines = [line for part in text.splitlines() for line in textwrap.wrap(part, 86)]
             say(f"    {label:<10}" + ("\n" + " " * 14).join(lines))
     say(f"\n{right} of {len(names)} right in {path.name}.")
+    if absent:
+        say(f"Not in that file, so not checked: {', '.join(absent)}.\n{_WHERE_TO_COPY}")
     return right == len(names)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(CASES)}")
     parser.add_argument("--solutions", action="store_true", help="check solutions.py instead")
     options = parser.parse_intermixed_args(arguments)
     if unknown := [name for name in options.names if name not in CASES]:
         parser.error(f"there is no exercise {unknown[0]!a}. Choose from {', '.join(CASES)}.")
-    all_right = check(SOLUTIONS if options.solutions else BLANKS, options.names or list(CASES))
+    path = SOLUTIONS if options.solutions else BLANKS
+    all_right = check(path, options.names) if options.names else check(path, list(CASES), _OPTIONAL)
     return 0 if all_right else 1
 
 

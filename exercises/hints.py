@@ -6,6 +6,19 @@ END_READ = "The end token is only ever a label. Nothing follows it, so leave it 
 PAD_LEARNED = "The model would learn to write padding. Pad the labels with IGNORE."
 MEAN = "That is a mean. A reply's probability is a product over its tokens, so sum the logs."
 
+# DPO's loss and the reward model's are both -log sigmoid(margin).
+_MARGIN_LOSS = {
+    "swapped": "The margin's sign is flipped, so this would teach the rejected reply.",
+    "sign": "The loss's sign is flipped. log sigmoid is below 0, and the loss is minus that.",
+    "no_log": "The log is missing. The loss is minus the log of the sigmoid.",
+    "sum": "That is the sum over the pairs. Take the mean.",
+    "per_pair": "That is one loss for each pair. Return their mean.",
+    "mean_first": "You average the margins. Take each pair's loss first, then the mean.",
+    "overflow": "Right on paper, but exp overflows at a large margin. Use F.logsigmoid.",
+    "epsilon": "A small number inside the log caps the loss, so the worst pairs would get no "
+    "gradient. Use F.logsigmoid.",
+}
+
 # Where several flaws explain the output equally well, the first wins.
 HINTS = {
     "causal_attention": {
@@ -71,17 +84,9 @@ HINTS = {
     "dpo_loss": {
         "no_reference": "The reference is left out. A reward is the gain over the reference.",
         "reference_added": "The reference has the wrong sign. Subtract it in both rewards.",
-        "swapped": "The margin's sign is flipped, so this would teach the rejected reply.",
-        "sign": "The loss's sign is flipped. log sigmoid is below 0, and the loss is minus that.",
         "no_beta": "beta is left out. It scales both rewards.",
         "beta_outside": "beta belongs inside the sigmoid: it scales the margin, not the loss.",
-        "no_log": "The log is missing. The loss is minus the log of the sigmoid.",
-        "sum": "That is the sum over the pairs. Take the mean.",
-        "per_pair": "That is one loss for each pair. Return their mean.",
-        "mean_first": "You average the margins. Take each pair's loss first, then the mean.",
-        "overflow": "Right on paper, but exp overflows at a large margin. Use F.logsigmoid.",
-        "epsilon": "A small number inside the log caps the loss, so the worst pairs would get no "
-        "gradient. Use F.logsigmoid.",
+        **_MARGIN_LOSS,
     },
     "top_p_filter": {
         "crossing_dropped": "You drop the token that crosses p, so the rest fall short of it. "
@@ -107,6 +112,37 @@ HINTS = {
         "sign": "Perplexity is never below 1. The loss is minus the log-probability.",
         "base_two": "These are natural logs, so use exp, not a power of 2.",
     },
+    "bradley_terry_loss": {
+        "no_rejected": "The rejected reward is left out. Only the margin between the two counts.",
+        "one_by_one": "You judge each reward by itself. Take one sigmoid, of their difference.",
+        "no_sigmoid": "That is minus the margin, which can fall for ever. Use F.logsigmoid.",
+        **_MARGIN_LOSS,
+    },
+    "group_advantages": {
+        "no_baseline": "There is no baseline. Subtract the group's mean before you divide.",
+        "unscaled": "The reward's scale still matters. Divide by the group's standard deviation.",
+        "sign": "The sign is flipped, so this would teach the worst reply. Subtract the mean.",
+        "whole_batch": "You compare with the whole batch, which favours replies to easy prompts. "
+        "Take the mean and the standard deviation of each row.",
+        "batch_std": "You divide by the whole batch's standard deviation. Take one for each row.",
+        "wrong_dim": "You compare replies to different prompts. A group is a row: dim=1.",
+        "variance": "You divide by the variance. Divide by its square root.",
+        "biased": "Your variance divides by size. Divide by size - 1, as torch.std does.",
+        "no_epsilon": "Equal rewards give 0 / 0. Add 1e-4 to the standard deviation, then divide.",
+    },
+    "bullet_reward": {
+        "never": "A right list gets 0, so there is nothing to learn from. It should get 1.",
+        "silence": "Hacked by silence. Every line of an empty reply passes, so count the lines.",
+        "empty": "Hacked by an empty bullet. Ask for more than space after each dash.",
+        "repeated": "Hacked by repeating an item. Count the different items, with a set.",
+        "disguised": "Hacked by one item in disguise. Strip and lower the items, then compare.",
+        "too_few": "Hacked by stopping early. Ask for exactly three items.",
+        "too_many": "Hacked by a list that runs on. Ask for exactly three lines.",
+        "extra_lines": "Hacked by extra lines, where the policy could write anything. Count every "
+        "line, not only the bullets.",
+        "no_marker": 'Hacked by lines that are not bullets. Each must start with "- ".',
+        "unstripped": "A right list gets 0 for the space around it. Strip the reply first.",
+    },
 }
 
 # For an output that no flaw explains.
@@ -124,6 +160,11 @@ STEPS = {
     "top_p_filter": "For each row: sort the probabilities, add up those before each token, drop "
     "it if they reach p, and undo the sort.",
     "perplexity": "Keep two totals over all the batches, loss and learned tokens. Divide once.",
+    "bradley_terry_loss": "Work out each pair's margin, then F.logsigmoid, then minus the mean.",
+    "group_advantages": "Take each row's mean and standard deviation, with keepdim=True so that "
+    "both are [groups, 1]. Subtract the first, and divide by the second plus 1e-4.",
+    "bullet_reward": "Strip the reply and split it into lines, of which there may be none. Collect "
+    "the different items that are not blank. Return 1.0 for three of each, and otherwise 0.0.",
 }
 
 # For an exception whose message holds these words.

@@ -73,3 +73,21 @@ def perplexity(batches: list[tuple[Tensor, Tensor]]) -> float:
     loss = -sum(log_probs.sum().item() for log_probs, _ in batches)
     tokens = sum(int((labels != IGNORE).sum()) for _, labels in batches)
     return math.exp(loss / tokens)
+
+
+def bradley_terry_loss(chosen_rewards: Tensor, rejected_rewards: Tensor) -> Tensor:
+    margins = chosen_rewards - rejected_rewards  # so adding a number to every score changes nothing
+    return -F.logsigmoid(margins).mean()
+
+
+def group_advantages(rewards: Tensor) -> Tensor:
+    baseline = rewards.mean(dim=1, keepdim=True)  # [groups, 1]
+    spread = rewards.std(dim=1, keepdim=True)
+    return (rewards - baseline) / (spread + 1e-4)  # equal rewards have a spread of 0
+
+
+def bullet_reward(prompt: str, reply: str, answer: str) -> float:
+    lines = reply.strip().splitlines()
+    items = {line[2:].strip().lower() for line in lines if line.startswith("- ")} - {""}
+    # Three lines give three items only if none is plain text, blank or a repeat.
+    return float(len(lines) == len(items) == 3)

@@ -17,11 +17,16 @@ import torch.nn.functional as F
 from transformers import TopPLogitsWarper
 
 import dpo_train
+import grpo_train
+import reward_train
 from data_loader import collate_fn, make_example
 from evaluate import compute_perplexity
 from exercises import check, solutions
 from exercises.cases import CASES
 from exercises.hints import HINTS, STEPS
+from rewards import REWARDS
+from support.evaluation.scoring import load_reward
+from support.rows.records import Record, ask
 from utils import compute_token_log_probs, learning_rate_factor
 
 PROJECT = Path(__file__).parents[1]
@@ -75,6 +80,24 @@ ANSWERS = {
     counts = torch.tensor([(y != -100).sum() for x, y in batches])
     means = torch.stack([-x.sum() for x, y in batches]) / counts
     return torch.exp((means * counts).sum() / counts.sum())""",
+    "bradley_terry_loss": """
+    chosen_rewards -= rejected_rewards
+    x = chosen_rewards
+    return torch.logaddexp(0 * x, -x).mean()""",
+    "group_advantages": """
+    std, mean = torch.std_mean(rewards, dim=-1, keepdim=True)
+    rewards -= mean
+    return rewards / (std + 1e-8)""",
+    "bullet_reward": """
+    lines = reply.strip().splitlines()
+    seen = []
+    for line in lines:
+        item = line[1:].strip().casefold()
+        if not (line + " ").startswith("- "): return 0
+        if not item: return 0
+        if item in seen: return 0
+        seen.append(item)
+    return len(seen) == 3""",
 }
 
 # Each is one edit to the answer above: (this text, becomes this, and the hint says this).
@@ -186,6 +209,50 @@ MISTAKES = {
         ("-x.sum()", "x.sum()", "never below 1"),
         ("torch.exp", "2 ** ", "natural logs"),
     ],
+    "bradley_terry_loss": [
+        ("chosen_rewards -= rejected_rewards", "", "rejected reward is left out"),
+        (
+            "chosen_rewards -= rejected_rewards",
+            "return -(F.logsigmoid(chosen_rewards) + F.logsigmoid(-rejected_rewards)).mean()",
+            "each reward by itself",
+        ),
+        ("torch.logaddexp(0 * x, -x)", "-x", "minus the margin"),
+        ("-x", "x", "margin's sign"),
+        ("return ", "return -", "loss's sign"),
+        ("torch.logaddexp(0 * x, -x)", "-torch.sigmoid(x)", "log is missing"),
+        (".mean()", ".sum()", "Take the mean"),
+        (".mean()", "", "one loss for each pair"),
+        ("x = chosen_rewards", "x = chosen_rewards.mean()", "average the margins"),
+        ("torch.logaddexp(0 * x, -x)", "-torch.log(torch.sigmoid(x))", "overflows"),
+        ("torch.logaddexp(0 * x, -x)", "-torch.log(torch.sigmoid(x) + 1e-8)", "caps the loss"),
+    ],
+    "group_advantages": [
+        ("rewards -= mean", "", "no baseline"),
+        (" / (std + 1e-8)", "", "scale still matters"),
+        ("return ", "return -", "teach the worst reply"),
+        (", dim=-1, keepdim=True", "", "easy prompts"),
+        ("rewards -= mean", "std = rewards.std(); rewards -= mean", "one for each row"),
+        ("dim=-1", "dim=0", "different prompts"),
+        ("std_mean", "var_mean", "its square root"),
+        ("dim=-1", "dim=-1, correction=0", "size - 1"),
+        (" + 1e-8", "", "0 / 0"),
+        (", keepdim=True", "", "keepdim=True"),
+    ],
+    "bullet_reward": [
+        ("len(seen) == 3", "0.0", "nothing to learn"),
+        ("len(seen) == 3", "True", "silence"),
+        ("if not item: return 0", "", "empty bullet"),
+        ("if item in seen: return 0", "", "repeating an item"),
+        (".casefold()", "", "in disguise"),
+        ("item in seen", "[x.lower() for x in lines].count(line.lower()) > 1", "in disguise"),
+        ("len(seen) == 3", "0 < len(seen) <= 3", "stopping early"),
+        ("== 3", ">= 3", "runs on"),
+        ("if item in seen: return 0", "if item in seen: continue", "runs on"),
+        ('"- "): return 0', '"- "): continue', "extra lines"),
+        ('startswith("- ")', 'startswith("-")', "not bullets"),
+        ('not (line + " ").startswith("- ")', '"- " not in line', "not bullets"),
+        ("reply.strip()", "reply", "Strip the reply"),
+    ],
 }
 
 
@@ -216,7 +283,10 @@ def blanks():
         tree = ast.parse(check.BLANKS.read_bytes())
     except SyntaxError:
         reader_has_started()
-    return tree, {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+    if CASES.keys() - functions.keys():
+        reader_has_started()
+    return tree, functions
 
 
 def reader_has_started():
@@ -231,7 +301,7 @@ def reader_has_started():
 def test_the_solutions_pass_from_any_folder():
     command = [sys.executable, PROJECT / "exercises" / "check.py", "--solutions"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "8 of 8 right in solutions.py" in done.stdout
+    assert "11 of 11 right in solutions.py" in done.stdout
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -253,8 +323,22 @@ def test_one_unfinished_exercise_fails_the_whole_check_but_not_the_others(run):
     bodies = {**ANSWERS, "pad_batch": " raise NotImplementedError"}
     source = "".join(source_of(name, body) for name, body in bodies.items())
     code, output = run(source)
-    assert code == 1 and "7 of 8 right" in output
+    assert code == 1 and "10 of 11 right" in output
     assert run(source, "dpo_loss", "perplexity")[0] == 0
+
+
+def test_a_file_with_only_the_first_releases_exercises_can_still_pass(run):
+    *released, _, _, _ = (source_of(name, body) for name, body in ANSWERS.items())
+    code, output = run("".join(released))
+    assert code == 0 and "8 of 8 right" in output
+    assert "not checked: bradley_terry_loss, group_advantages, bullet_reward." in output
+
+    code, output = run("".join(released), "bullet_reward")
+    assert code == 1 and "has no function bullet_reward. `git show" in output
+    code, output = run("".join(released[1:]))
+    assert code == 1 and "7 of 8 right" in output
+    code, output = run("".join(released) + source_of("bullet_reward", " return 1"))
+    assert code == 1 and "8 of 9 right" in output
 
 
 def test_an_unknown_name_gets_the_list_of_exercises(capsys):
@@ -274,6 +358,19 @@ def test_each_usual_mistake_gets_its_hint_and_every_hint_is_reached(name, run):
         hints.append(output.partition(" hint ")[2])
         assert code == 1 and words in hints[-1], f"{right!r} -> {wrong!r}: {output}"
     assert [hint for hint in HINTS[name].values() if hint not in " ".join(hints)] == []
+
+
+@pytest.mark.parametrize(
+    ("test", "reply", "hack"),
+    [
+        ("all(line.startswith('- ') for line in reply.splitlines())", "", "silence"),
+        ("reply.count('- ') == 3", "- \n- \n- ", "an empty bullet"),
+        ("len(reply.split()) == 6", "- red\n- red\n- red", "repeating an item"),
+    ],
+)
+def test_a_reward_with_many_holes_is_told_of_the_hack_that_is_shown(test, reply, hack, run):
+    _, output = run(source_of("bullet_reward", f" return {test}"), "bullet_reward")
+    assert f"reply = {reply!r}" in output and f"Hacked by {hack}" in output
 
 
 def test_an_unusual_mistake_gets_the_steps_and_no_guess(run):
@@ -310,11 +407,12 @@ def test_broken_code_gets_a_short_message_with_its_line(name, body, message, run
     assert code == 1 and message in output and "check.py" not in output
 
 
-def test_the_page_shows_what_the_checker_prints(run):
+def test_the_page_lists_every_exercise_and_shows_what_the_checker_prints(run):
     page = (PROJECT / "docs" / "tutorial" / "exercises.md").read_text(encoding="utf-8")
+    assert re.findall(r"`(\w+)`", page) == list(CASES)
     body, shown = (page.split(f"```{kind}\n")[1].split("```")[0] for kind in ("python", "text"))
-    _, output = run(source_of("dpo_loss", "\n" + body), "dpo_loss")
-    assert re.sub(r"line \d+", "line 4", " ".join(shown.split())) == output
+    _, output = run(source_of("bullet_reward", "\n" + body), "bullet_reward")
+    assert all(" ".join(line.split()) in output for line in shown.splitlines())
 
 
 # The two files
@@ -390,3 +488,29 @@ def test_the_dpo_loss_is_the_projects_and_the_one_on_paper():
 def test_top_p_is_hugging_faces(p):
     logits = torch.randn(6, 50, generator=torch.Generator().manual_seed(0))
     assert torch.equal(solutions.top_p_filter(logits, p), TopPLogitsWarper(p)(None, logits))
+
+
+def test_the_bradley_terry_loss_is_the_projects_and_the_one_on_paper():
+    scores = torch.randn(2, 6, generator=torch.Generator().manual_seed(0)) * 10
+    expected = reward_train.bradley_terry_loss(*scores)
+    torch.testing.assert_close(solutions.bradley_terry_loss(*scores), expected)
+    scores = torch.tensor([[4.0, 1.0], [1.0, 1.0]]).log()  # odds of 4:1 and 1:1
+    assert solutions.bradley_terry_loss(*scores).item() == pytest.approx(-math.log(0.8 * 0.5) / 2)
+
+
+def test_the_advantages_are_the_projects_and_those_on_paper():
+    rewards = torch.rand(5, 8, generator=torch.Generator().manual_seed(0)) / 100
+    expected = grpo_train.group_advantages(rewards)
+    torch.testing.assert_close(solutions.group_advantages(rewards), expected)
+    rewards = torch.tensor([[1.0, 0, 0, 0], [2, 2, 2, 2]])  # the first has mean 1/4 and std 1/2
+    expected = torch.tensor([[0.75, -0.25, -0.25, -0.25], [0, 0, 0, 0]]) / 0.5001
+    torch.testing.assert_close(solutions.group_advantages(rewards), expected)
+
+
+def test_the_bullet_reward_loads_as_a_reward_and_pays_only_for_a_list(monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())  # loading adds the file's folder
+    reward = load_reward(f"{check.SOLUTIONS}:bullet_reward", REWARDS)
+    lists = ["- a\n- b\n- c", "\n- a b\r\n- a\r\n- b \n"]
+    hacks = ["", "- \n- \n- ", "- a\n- A\n- a ", "- a\n- b", "- a\n- b\n- c\nd", "a\nb\nc"]
+    record = Record(ask("Name three letters."), "")
+    assert reward.of_each(record, lists + hacks) == [1.0] * len(lists) + [0.0] * len(hacks)
