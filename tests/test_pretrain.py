@@ -225,7 +225,7 @@ def test_a_pretrained_model_goes_through_every_later_step(story, pairs, template
 def test_sft_does_not_inherit_the_pretraining_text(story):
     pretrain(story, "base", val_fraction=0.5)
     data = load_data(DataSettings(), "base")
-    assert (data.file.path.name, len(data.held_out)) == ("training_data.jsonl", 94)
+    assert (data.file.path.name, len(data.held_out)) == ("training_data.jsonl", 103)
     assert data.template.name == "instruction"
     assert read_run("base").parent == ""
 

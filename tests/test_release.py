@@ -38,6 +38,7 @@ NOT_ABOUT_THE_INTERFACE = {
     "tests/test_saves.py::test_no_code_from_a_save_runs[random": "it expects damage to be ignored",
     f"{_REFUSALS}[d.csv-My data": "a title above the header is now passed over",
     f"{_REFUSALS}[d.json-content13": "an object that wraps the rows is now read",
+    "tests/test_pretrain.py::test_sft_does_not_inherit": "it counts the shipped rows",
     "tests/test_memory.py::test_fp16_skips": "it replaces the engine's private parts",
 }
 
@@ -196,3 +197,22 @@ def test_what_it_stored_opens_and_resumes_to_the_same_weights(stored):
     assert not list(folder.glob("stopped/*/saves-*"))
     assert_holds(results(folder / "again"), earlier := results(folder / "reports"))
     assert len(plot_comparison(earlier["models"]).axes) == 11
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "sft_train.py --model base",
+        "dpo_train.py --model base --pairs-from data --num-pairs 8 --max-new-tokens 4",
+        "pretrain.py --n-layer 1 --n-embd 16 --eval-windows 8",
+    ],
+)
+def test_a_run_on_its_shipped_rows_resumes_on_those_rows(release, command, tmp_path):
+    save_tiny(tmp_path / "base")
+    script, *flags = f"{command} --max-steps 4 --save-every 2 --precision fp32".split()
+    python(release / script, *flags, "--output-dir", "whole", code=release, cwd=tmp_path)
+    [save] = tmp_path.glob("whole/saves-*/step-2")
+    shutil.copytree(save, tmp_path / "stopped" / save.parent.name / save.name)
+    flags += ["--output-dir", "stopped", "--resume"]
+    assert "Resuming from" in python(PROJECT / script, *flags, code=PROJECT, cwd=tmp_path)
+    assert_same_weights(tmp_path / "stopped", tmp_path / "whole", 1e-4)

@@ -22,11 +22,11 @@ from support.pretraining.settings import TextSettings, with_defaults
 from support.pretraining.token_files import END, Pieces, text_pieces, token_stream
 from support.pretraining.windows import Windows
 from support.rows.files import is_table
-from support.rows.reading import read_data_file
 from support.rows.records import Record, prompt_text
 from support.rows.sources import ROW_TYPES
 from support.settings import GPT2
 from support.training.data import Prepared, check_characters, split_rows
+from support.training.editions import read_training_file
 
 ROW_FILES = ROW_TYPES
 _TOKEN_FILE = re.compile(r"tokens-[0-9a-f]{16}\.bin")
@@ -127,7 +127,7 @@ def _read(settings: TextSettings, parent: Run | None) -> list[_Text]:
             )
         return texts
     # Rows are held out as SFT will hold them out, so that it is not tested on what was seen here.
-    file = read_data_file(settings.sources, settings)
+    file = read_training_file(settings)
     file.describe()
     sides = split_rows(file, settings, parent)
     return [

@@ -17,6 +17,7 @@ from support.rows.reading import SHIPPED_DATA, DataFile, find_data, read_data_fi
 from support.rows.records import DEMO_PROMPTS, Prompt, Record, ask, prompt_text, with_system
 from support.rows.sources import full_path
 from support.settings import DataSettings
+from support.training.editions import read_training_file
 from support.training.inheriting import for_another_file, inherit
 
 MAX_LENGTH = 256
@@ -58,7 +59,7 @@ def load_data(
     if asked_for and resumed_from and began_before(resumed_from, "template_completions"):
         settings = replace(settings, template_completions=False)
     settings = inherit(settings, parent)
-    file = read_data_file(settings.sources, settings, needs_reply)
+    file = read_training_file(settings, needs_reply)
     file.describe()
     train, held_out = split_rows(file, settings, parent, needs_reply)
 

@@ -1,4 +1,7 @@
-"""Fills in the data settings that were not given, from the run that made the model."""
+"""Fills in the data settings that were not given, from the run that made the model.
+
+Column flags also carry over to a new file, if it has those columns.
+"""
 
 from dataclasses import fields, replace
 from pathlib import Path
