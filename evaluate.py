@@ -27,6 +27,7 @@ from support.console import counting
 from support.evaluation.comparison import Measured, RankedPair, compare
 from support.evaluation.lineup import Entrant, EvaluateSettings, Lineup, choose_lineup
 from support.evaluation.metrics import Tally, by_prompt, mean_of, wins
+from support.evaluation.multiple_choice import Question
 from support.evaluation.report import publish
 from support.evaluation.scoring import load_reward
 from support.evaluation.text_metrics import loops, repetition, rouge_l, same_text
@@ -100,6 +101,16 @@ def loss_per_token(model: Model, entrant: Entrant, records: Sequence[Record]) ->
     return [next(sums) if record.reply or record.ids else (0, 0) for record in records]
 
 
+def _right_choices(model: Model, entrant: Entrant, questions: list[Question]) -> Iterator[bool]:
+    """For each question, whether the right choice is the reply that the model finds likeliest."""
+    choices = [choice for question in questions for choice in question.choices]
+    losses = (loss for loss, _ in loss_per_token(model, entrant, choices))
+    for question in questions:
+        # Per character, since every further token lowers a reply's log-probability.
+        log_probs = [-next(losses) / len(choice.reply) for choice in question.choices]
+        yield log_probs.index(max(log_probs)) == question.answer
+
+
 def _greedy_replies(
     model: Model, entrant: Entrant, lineup: Lineup, settings: EvaluateSettings
 ) -> tuple[list[int], list[list[int]]]:
@@ -153,6 +164,8 @@ def measure(model: Model, entrant: Entrant, lineup: Lineup, settings: EvaluateSe
         result.tally_replies(name, values, lineup)
     result.tallies["perplexity"] = loss_per_token(model, entrant, lineup.rows)
     result.tallies["general_perplexity"] = loss_per_token(model, entrant, lineup.general_text)
+    if quiz := lineup.multiple_choice:
+        result.tallies["multiple_choice"] = mean_of(_right_choices(model, entrant, quiz))
 
     # Kept for the reference to score in its turn: the samples, then each pair's two sides.
     context, bos = context_length(model.config), bos_token(model.config)

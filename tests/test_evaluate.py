@@ -17,6 +17,7 @@ from data_loader import create_dataloader
 from dpo_train import train_dpo
 from evaluate import compute_perplexity, evaluate_models
 from sft_train import train_sft
+from support.evaluation import multiple_choice
 from support.evaluation.baselines import length_baseline, nearest_answers
 from support.evaluation.metrics import difference, estimate, mean_of, written
 from support.evaluation.text_metrics import repetition, rouge_l
@@ -305,3 +306,45 @@ def test_sampling_and_scoring_show_progress_on_a_terminal(facts, tiny, monkeypat
     evaluate_models(facts, models=[tiny], max_new_tokens=2)
     shown = capsys.readouterr().out
     assert re.search("Sampling.*11/11", shown) and re.search("Scoring.*8/8", shown)
+
+
+@pytest.fixture
+def quiz(tmp_path, monkeypatch):
+    """Each fact is asked with its own answer among three others."""
+    groups = [FACTS[:4], FACTS[4:8]]
+    rows = [
+        {"question": question, "choices": [answer for _, answer in group], "answer": place}
+        for group in groups
+        for place, (question, _) in enumerate(group)
+    ]
+    file = write_jsonl(tmp_path / "quiz.jsonl", rows)
+    monkeypatch.setattr("support.evaluation.multiple_choice._FILE", file)
+    return rows
+
+
+def test_multiple_choice_takes_the_highest_log_probability_per_character(facts, lively, quiz):
+    model, tokenizer = load_plainly(lively), load(lively)[1].tokenizer
+
+    def per_character(question, choice):
+        prompt = tokenizer.encode(f"### Instruction:\n{question}\n\n### Response:\n")
+        reply = tokenizer.encode(choice)
+        labels = torch.tensor([[-100] * len(prompt) + reply])
+        mean = model(torch.tensor([prompt + reply]), labels=labels).loss.item()
+        return -mean * len(reply) / len(choice)
+
+    for row in quiz:  # so that only the same pick as ours is right, on all eight
+        row["answer"] = int(np.argmax([per_character(row["question"], c) for c in row["choices"]]))
+    write_jsonl(Path(multiple_choice._FILE), quiz)
+    summary = evaluate_models(facts, models=[lively], max_new_tokens=2, multiple_choice=True)
+    assert value(summary, Path(lively).name, "multiple_choice") == 1
+
+
+def test_multiple_choice_finds_facts_that_were_learned_and_is_off_by_default(facts, tiny, quiz):
+    train_sft(facts, learning_rate=3e-3, max_steps=120, model=tiny, val_fraction=0)
+    summary = evaluate_models(max_new_tokens=2, multiple_choice=True)
+    assert value(summary, "base", "multiple_choice") <= 0.5
+    assert value(summary, "SFT", "multiple_choice") == 1
+    assert "chance is 25%" in Path("reports/report.html").read_text(encoding="utf-8")
+    summary = evaluate_models(max_new_tokens=2)
+    assert "multiple_choice" not in summary["models"]["SFT"]["figures"]
+    assert summary["chance"] is None

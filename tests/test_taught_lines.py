@@ -17,7 +17,7 @@ COMMANDS = [
     "data_loader.py",
     "sft_train.py --data rows.jsonl --max-steps 2 --warmup-steps 1 --eval-every 2",
     "dpo_train.py --max-steps 1 --max-new-tokens 16",
-    "evaluate.py --max-rows 2 --max-new-tokens 4",
+    "evaluate.py --max-rows 2 --max-new-tokens 4 --multiple-choice",
     "reward_train.py --data {pairs} --max-steps 1 --batch-size 2 --val-fraction 0",
     "grpo_train.py --max-steps 1 --batch-size 1 --group-size 2 --max-new-tokens 4 --beta 0.1",
     "break_it.py mask-by-pad-id --model {tiny} --max-steps 1 --max-rows 1",

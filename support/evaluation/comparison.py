@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from statistics import fmean
 from typing import Any
 
 from support.evaluation.baselines import length_baseline, nearest_answers
@@ -21,6 +22,7 @@ from support.evaluation.metrics import (
     mean_of,
     wins,
 )
+from support.evaluation.multiple_choice import Question
 from support.evaluation.text_metrics import rouge_l, same_text
 from support.evaluation.verdict import extremes, verdict
 from support.rows.records import IGNORE, Record, prompt_text
@@ -76,9 +78,13 @@ class Measured:
 
 
 def compare(results: list[Measured], lineup: Lineup, settings: EvaluateSettings) -> dict[str, Any]:
-    """The content of results.json."""
+    """The content of results.json. A verdict's "gained" and "lost" are places in "replies"."""
     replies = _replies(results, lineup)
-    scored_on = {"perplexity": lineup.rows, "general_perplexity": lineup.general_text}
+    scored_on: dict[str, Sequence[Record | Question]] = {
+        "perplexity": lineup.rows,
+        "general_perplexity": lineup.general_text,
+        "multiple_choice": lineup.multiple_choice,
+    }
     scored_on |= dict.fromkeys(("chosen_perplexity", "preference_accuracy"), lineup.pairs)
     for result in results:
         for name, tally in result.tallies.items():
@@ -100,6 +106,7 @@ def compare(results: list[Measured], lineup: Lineup, settings: EvaluateSettings)
     }
     differences = [_differences(before, after) for before, after in pairwise(results)]
     pairs = _describe_pairs(results, lineup)
+    guesses = [1 / len(question.choices) for question in lineup.multiple_choice]
     return {
         "format_version": FORMAT_VERSION,
         "data": lineup.data.name,
@@ -113,6 +120,7 @@ def compare(results: list[Measured], lineup: Lineup, settings: EvaluateSettings)
         "models": models,
         "pairs": pairs,
         "nearest_row": _copying(lineup),
+        "chance": fmean(guesses) if guesses else None,
         "differences": differences,
         "verdict": [verdict(each, models, pairs) | extremes(each, replies) for each in differences],
         "replies": replies,

@@ -9,6 +9,7 @@ from typing import ClassVar
 from support.commands import script
 from support.console import count, say, warn
 from support.errors import UserError
+from support.evaluation.multiple_choice import Question, read_questions
 from support.evaluation.scoring import Scorer, load_reward
 from support.evaluation.text_metrics import ENDS_WITH_EXAMPLE
 from support.history.run_file import Run, read_run
@@ -52,6 +53,8 @@ class EvaluateSettings(DataSettings, MachineSettings):
     DPO or GRPO used if it is in rewards.py, else no-repeats."""
     habit: str = ENDS_WITH_EXAMPLE
     """A regular expression to count in greedy replies. By default a closing 'For example, ...'."""
+    multiple_choice: bool = False
+    """Also test what each model knows, on 100 shipped questions about programming."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -92,6 +95,7 @@ class Lineup:
     trained_on: list[Record] = field(default_factory=list)  # by the first post-training run
     reward: Scorer | None = None
     system: str | None = None
+    multiple_choice: list[Question] = field(default_factory=list)
 
     @property
     def questions(self) -> list[Record]:
@@ -193,6 +197,7 @@ def choose_lineup(
         trained_on,
         reward,
         settings.system,
+        read_questions(settings.system) if settings.multiple_choice else [],
     )
 
 

@@ -40,6 +40,7 @@ FIGURES = {
     "repetition": Figure("Repetition", ".1%", -1),
     "habit": Figure("Share with the habit", ".0%"),
     "general_perplexity": Figure("General-text perplexity", ",.1f", -1, True, per_token=True),
+    "multiple_choice": Figure("Multiple-choice accuracy", ".0%", +1),
     "chosen_perplexity": Figure("Chosen-reply perplexity", ",.2f", -1, True, per_token=True),
     "preference_accuracy": Figure("Preference accuracy", ".0%", +1),
     "kl": Figure("KL from the reference", ".2f"),

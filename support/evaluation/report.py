@@ -60,6 +60,8 @@ def _footnotes(summary: dict[str, Any]) -> list[str]:
             f"{_value(rouge, '.3f')} ({_interval(rouge, '.3f')}) and {_value(exact, '.0%')} exact "
             "matches."
         )
+    if chance := summary.get("chance"):
+        notes.append(f"On the multiple-choice questions, chance is {chance:.0%}.")
     if pairs := summary["pairs"]:
         baseline = pairs["length_baseline"]
         notes.append(
