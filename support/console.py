@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from rich import box, progress
 from rich.console import Console
@@ -14,7 +15,13 @@ from support.errors import first_line
 
 # Of the processes that a launcher starts, only the first speaks.
 _is_follower = "LOCAL_RANK" in os.environ and os.environ.get("RANK", "0") != "0"
-console = Console(markup=False, highlight=False, emoji=False, quiet=_is_follower)
+# In a notebook, rich would send each print as a block of HTML, in which a reply does not wrap.
+# A cell's plain output wraps and has colours, but its cursor cannot move as a progress bar needs.
+_in_notebook = Console().is_jupyter
+_CELL: dict[str, Any] = {"force_jupyter": False, "color_system": "standard", "width": 100}
+console = Console(
+    markup=False, highlight=False, emoji=False, quiet=_is_follower, **_CELL if _in_notebook else {}
+)
 
 # Characters that steer a terminal or reorder a line, and those that cannot be encoded.
 _STEERING = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -84,7 +91,7 @@ def progress_bar() -> progress.Progress:
         console=console,
         transient=True,
         refresh_per_second=2,
-        disable=not console.is_terminal,
+        disable=_in_notebook or not console.is_terminal,
     )
 
 
