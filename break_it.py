@@ -63,7 +63,7 @@ def shift_twice(batch: Batch, pad_id: int) -> Tensor:
 
 
 def no_end_token(batch: Batch, pad_id: int) -> Tensor:
-    """Nobody appended the end token, so a row's last position has nothing to learn."""
+    """Nobody appended the EOS token, so a row's last position has nothing to learn."""
     last = batch["attention_mask"].sum(dim=1, keepdim=True) - 1
     return batch["labels"].scatter(1, last, IGNORE)
 
@@ -75,7 +75,7 @@ def learn_the_prompt(batch: Batch, pad_id: int) -> Tensor:
 
 
 def mask_by_pad_id(batch: Batch, pad_id: int) -> Tensor:
-    """Padding is found by its id, which in GPT-2 is also the end token's."""
+    """Padding is found by its id, which in GPT-2 is also the EOS token's."""
     return batch["labels"].masked_fill(batch["labels"] == pad_id, IGNORE)
 
 

@@ -73,7 +73,7 @@ def tokenize(record: Record, template: Template) -> tuple[list[int], list[int]]:
 
     # Encoded apart, so that no token straddles the boundary: generation sees the same prompt ids.
     prompt, earlier_replies = template.encode_context(record.prompt)
-    reply = template.encode_reply(record.reply, record.prompt, record.ends)  # with its end token
+    reply = template.encode_reply(record.reply, record.prompt, record.ends)  # with its EOS token
     closing = [] if isinstance(record.prompt, str) else template.closing_ids
     labels = [i if learned else IGNORE for i, learned in zip(prompt, earlier_replies, strict=True)]
     return prompt + reply + closing, labels + reply + [IGNORE] * len(closing)
@@ -113,7 +113,7 @@ def fit(
     learned = [i for i, label in enumerate(labels) if i and label != IGNORE]
     start = prompt_overflow(learned[0], learned[-1] + 1 - learned[0], max_length)
     cuts["prompt"] += start > 0
-    cuts["reply"] += learned[-1] >= start + max_length  # it loses its end token: it has not ended
+    cuts["reply"] += learned[-1] >= start + max_length  # it loses its EOS token: it has not ended
     return [window(start)]
 
 
@@ -130,7 +130,7 @@ def build_examples(
 def collate_fn(batch: Sequence[tuple[Tensor, Tensor]], pad_token_id: int = 50256) -> Batch:
     """Pad shifted (input_ids, labels) items on the right. Each result is [batch, time]."""
     input_ids, labels = ([torch.as_tensor(item[side]) for item in batch] for side in (0, 1))
-    # GPT-2 pads with its end token, so mask by position, not by id.
+    # GPT-2 pads with its EOS token, so mask by position, not by id.
     real = [torch.ones_like(ids) for ids in input_ids]
     return {
         "input_ids": pad_sequence(input_ids, batch_first=True, padding_value=pad_token_id),

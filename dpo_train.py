@@ -196,11 +196,11 @@ def batch_loss(
 
 @torch.no_grad()
 def validate(policy: Model | None, held_out: list[Pair], engine: Engine) -> dict[str, float]:
-    """The same figures on pairs whose prompts the model never trains on."""
+    """The same metrics on pairs whose prompts the model never trains on."""
     metrics: dict[str, float] = {}
     for batch in engine.my_batches(in_groups(held_out, engine.settings.batch_size)):
-        _, figures = batch_loss(policy, batch, held_out, engine)
-        engine.add(metrics, figures, len(batch) / len(held_out))
+        _, of_batch = batch_loss(policy, batch, held_out, engine)
+        engine.add(metrics, of_batch, len(batch) / len(held_out))
     return metrics
 
 

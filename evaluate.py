@@ -3,7 +3,7 @@
 Reads the checkpoints, and rows that neither step trained on. Writes reports/report.html,
 results.json and comparison.png.
 
-The one idea: no single figure can be trusted. Perplexity scores given replies and misses a model
+The one idea: no single metric can be trusted. Perplexity scores given replies and misses a model
 that never stops; generated replies show that, but are noisy. So we measure both, on the same rows
 for every model, and call a difference real only if it survives resampling those rows.
 """
@@ -187,7 +187,7 @@ def measure(model: Model, entrant: Entrant, lineup: Lineup, settings: EvaluateSe
 
 
 def relate(result: Measured, reference_log_probs: list[list[float]], lineup: Lineup) -> None:
-    """The figures that ask how far each token has moved from the reference."""
+    """The metrics that ask how far each token has moved from the reference."""
     moves = [
         [ours - theirs for ours, theirs in zip(*both, strict=True)]
         for both in zip(result.log_probs, reference_log_probs, strict=True)

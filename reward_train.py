@@ -4,7 +4,7 @@ Reads checkpoints/sft and preference_data.jsonl. Writes checkpoints/reward, whic
 take as --reward.
 
 The one idea: swap the output layer, which scores every next token, for a head with one output, and
-read it at the reply's end token. No pair says what that number should be. The loss asks only for a
+read it at the reply's EOS token. No pair says what that number should be. The loss asks only for a
 higher one on the chosen reply than on the rejected one.
 """
 

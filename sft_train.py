@@ -3,7 +3,7 @@
 Reads training_data.jsonl and GPT-2. Writes checkpoints/sft.
 
 The one idea: this is the loss that the model was pretrained with, the negative log-probability of
-the next token, but counted only on the replies that we want and on their end tokens.
+the next token, but counted only on the replies that we want and on their EOS tokens.
 """
 
 from dataclasses import dataclass
@@ -81,7 +81,7 @@ def summed_loss(model: Model, batch: list[Example], engine: Engine) -> Tensor:
 
 @torch.no_grad()
 def validate(model: Model, held_out: list[Example], engine: Engine) -> dict[str, float]:
-    """The same loss on rows that the model never trains on. If it rises, the model memorises."""
+    """The same loss on rows that the model never trains on. If it rises, the model overfits."""
     learned_tokens = sum(example.learned_tokens for example in held_out)
     metrics: dict[str, float] = {}
     with engine.autocast():  # around all batches, so that the weights are converted once

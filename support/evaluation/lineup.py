@@ -252,7 +252,7 @@ def _parent_of(name: str, run: Run, entrants: list[Entrant], warnings: list[str]
     if (parent.id if parent else "") != run.parent_id:
         warnings.append(
             f"{name} started from an earlier {Path(run.parent).name} than the one there now, so "
-            "the figures do not show what its training did. Train it again."
+            "the metrics do not show what its training did. Train it again."
         )
     return run.parent
 
@@ -280,13 +280,13 @@ def _unseen_rows(file: DataFile, runs: list[Run], limit: int, warnings: list[str
         held_out = {key for run in own for key in run.held_out}
         rows = [row for row in unseen if row.key in held_out] or unseen or rows
     if any(not run.is_post_training and not run.trained_on for run in own):
-        warnings.append(f"a model was pretrained on {file.path.name}, so the figures flatter it.")
+        warnings.append(f"a model was pretrained on {file.path.name}, so the metrics flatter it.")
     if len(rows) > limit:
         say(f"Scoring {limit:,} of those {len(rows):,} rows. See --max-rows.")
         rows = sorted(rows, key=lambda row: row.key[::-1])[:limit]  # a fixed, fair draw
     if known := sum(row.key in seen for row in rows):
         warnings.append(
             f"{known:,} of the {count(len(rows), 'row')} from {file.path.name} were trained on, "
-            "so the figures flatter the trained models."
+            "so the metrics flatter the trained models."
         )
     return rows

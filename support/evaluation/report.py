@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from support.commands import command
-from support.console import excerpt, heading, say, show_table, visible, warn
+from support.console import count, excerpt, heading, say, show_table, visible, warn
 from support.drawing.curves import plot_run
 from support.evaluation.chart import plot_comparison
 from support.evaluation.comparison import Measured, RankedPair
@@ -65,7 +65,7 @@ def _footnotes(summary: dict[str, Any]) -> list[str]:
     if pairs := summary["pairs"]:
         baseline = pairs["length_baseline"]
         notes.append(
-            f'On the {pairs["count"]} pairs, "{pairs["length_rule"]}" scores '
+            f'On {count(pairs["count"], "pair")}, "{pairs["length_rule"]}" scores '
             f"{_value(baseline, '.0%')} ({_interval(baseline, '.0%')}): chosen replies average "
             f"{pairs['chosen_length']['value']:.1f} tokens, rejected ones "
             f"{pairs['rejected_length']['value']:.1f}."
