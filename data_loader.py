@@ -153,7 +153,8 @@ def plan_steps(
 ) -> list[list[list[Item]]]:
     """The whole run in advance: its optimizer steps, each a list of batches of items."""
     per_step = settings.batch_size * settings.grad_accum * processes
-    total = settings.max_steps or math.ceil(settings.epochs * math.ceil(len(items) / per_step))
+    epochs = settings.epochs or settings.default_epochs
+    total = settings.max_steps or math.ceil(epochs * math.ceil(len(items) / per_step))
     shuffler = random.Random(settings.seed)
     steps: list[list[Item]] = []
     while len(steps) < total:

@@ -54,24 +54,30 @@ class DPOSettings(LossSettings, PairSettings, TrainSettings, DataSettings, Machi
     """The model to start from, which is also the reference."""
     output_dir: Path = DPO_DIR
     """Where the trained model goes."""
+    epochs: float | None = field(default=None, metadata={"older": 1.0})  # type: ignore[assignment]
+    """Passes over the pairs. By default 2 for pairs by reward, else 1."""
     learning_rate: float | None = None
-    """The peak learning rate. By default 6e-5 for pairs by reward, else 1e-5. LoRA takes ten times
+    """The peak learning rate. By default 4e-5 for pairs by reward, else 1e-5. LoRA takes ten times
     that."""
     sft_weight: float | None = field(default=None, metadata={"older": 0.0})  # type: ignore[assignment]
     """Add this much of the SFT loss on the chosen reply, which holds its probability up. By default
-    1 for pairs by reward, else 0."""
+    0.5 for pairs by reward, else 0."""
     warmup_steps: int | None = 3
     """Steps over which the learning rate climbs to its peak."""
     log_every: int = 5
     """Steps between lines of metrics."""
 
     @property
+    def default_epochs(self) -> float:  # type: ignore[override]
+        return 2.0 if self.pairs_from == "reward" else 1.0
+
+    @property
     def default_rate(self) -> float:  # type: ignore[override]
-        return 6e-5 if self.pairs_from == "reward" else 1e-5
+        return 4e-5 if self.pairs_from == "reward" else 1e-5
 
     @property
     def sft_factor(self) -> float:
-        usual = 1.0 if self.pairs_from == "reward" else 0.0
+        usual = 0.5 if self.pairs_from == "reward" else 0.0
         return usual if self.sft_weight is None else self.sft_weight
 
 

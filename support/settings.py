@@ -166,6 +166,7 @@ class MachineSettings(Checked):
 class TrainSettings(DataSettings, MachineSettings):
     """What the training loops share."""
 
+    default_epochs: ClassVar[float] = 1.0
     default_rate: ClassVar[float] = 1e-4
     can_shard: ClassVar[bool] = True
 

@@ -10,7 +10,8 @@ import pytest
 import torch
 from conftest import read_jsonl, write_jsonl
 
-from dpo_train import train_dpo
+from data_loader import plan_steps
+from dpo_train import DPOSettings, train_dpo
 from evaluate import evaluate_models
 from rewards import REWARDS
 from support.errors import UserError
@@ -210,3 +211,16 @@ def test_pairs_for_only_a_few_of_the_faults_are_pointed_out(instruction, capsys,
     said = capsys.readouterr().out
     assert f"2 of the {len(sides)} prompts" in said
     assert (f"{unmended} more lack full marks" in said) == warns
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [
+        ({"pairs_from": "reward"}, 4),
+        ({"pairs_from": "reward", "epochs": 1}, 2),
+        ({"pairs_from": "temperature"}, 2),
+        ({}, 2),
+    ],
+)
+def test_only_pairs_by_reward_train_for_two_epochs_by_default(options, steps):
+    assert len(plan_steps(range(16), DPOSettings(**options))) == steps
