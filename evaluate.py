@@ -101,14 +101,19 @@ def loss_per_token(model: Model, entrant: Entrant, records: Sequence[Record]) ->
     return [next(sums) if record.reply or record.ids else (0, 0) for record in records]
 
 
-def _right_choices(model: Model, entrant: Entrant, questions: list[Question]) -> Iterator[bool]:
-    """For each question, whether the right choice is the reply that the model finds likeliest."""
+def _multiple_choice(model: Model, entrant: Entrant, questions: list[Question]) -> dict[str, Tally]:
+    """Whether each question's right choice scores highest as its reply, by two rules."""
     choices = [choice for question in questions for choice in question.choices]
-    losses = (loss for loss, _ in loss_per_token(model, entrant, choices))
-    for question in questions:
-        # Per character, since every further token lowers a reply's log-probability.
-        log_probs = [-next(losses) / len(choice.reply) for choice in question.choices]
-        yield log_probs.index(max(log_probs)) == question.answer
+    losses = [loss for loss, _ in loss_per_token(model, entrant, choices)]
+    characters = torch.tensor([len(choice.reply) for choice in choices]).view(-1, 4, 4)
+    log_probs = -torch.tensor(losses).view(-1, 4, 4)  # [groups, questions, choices]
+    plain = log_probs / characters  # or the shortest choice would have an edge
+    calibrated = log_probs - log_probs.mean(dim=1, keepdim=True)
+    answers = torch.tensor([question.answer for question in questions])
+    return {
+        name: mean_of((scores.argmax(dim=-1).flatten() == answers).tolist())
+        for name, scores in (("multiple_choice", plain), ("calibrated_choice", calibrated))
+    }
 
 
 def _greedy_replies(
@@ -164,8 +169,8 @@ def measure(model: Model, entrant: Entrant, lineup: Lineup, settings: EvaluateSe
         result.tally_replies(name, values, lineup)
     result.tallies["perplexity"] = loss_per_token(model, entrant, lineup.rows)
     result.tallies["general_perplexity"] = loss_per_token(model, entrant, lineup.general_text)
-    if quiz := lineup.multiple_choice:
-        result.tallies["multiple_choice"] = mean_of(_right_choices(model, entrant, quiz))
+    if lineup.multiple_choice:
+        result.tallies |= _multiple_choice(model, entrant, lineup.multiple_choice)
 
     # Kept for the reference to score in its turn: the samples, then each pair's two sides.
     context, bos = context_length(model.config), bos_token(model.config)

@@ -322,21 +322,27 @@ def quiz(tmp_path, monkeypatch):
     return rows
 
 
-def test_multiple_choice_takes_the_highest_log_probability_per_character(facts, lively, quiz):
+@pytest.mark.parametrize("metric", ["multiple_choice", "calibrated_choice"])
+def test_multiple_choice_picks_as_the_naive_formula_does(facts, lively, quiz, metric):
     model, tokenizer = load_plainly(lively), load(lively)[1].tokenizer
 
-    def per_character(question, choice):
+    def log_prob(question, choice):
         prompt = tokenizer.encode(f"### Instruction:\n{question}\n\n### Response:\n")
         reply = tokenizer.encode(choice)
         labels = torch.tensor([[-100] * len(prompt) + reply])
-        mean = model(torch.tensor([prompt + reply]), labels=labels).loss.item()
-        return -mean * len(reply) / len(choice)
+        return -model(torch.tensor([prompt + reply]), labels=labels).loss.item() * len(reply)
+
+    def score(question, choice):
+        if metric == "multiple_choice":
+            return log_prob(question, choice) / len(choice)
+        usual = [log_prob(row["question"], choice) for row in quiz if choice in row["choices"]]
+        return log_prob(question, choice) - np.mean(usual)
 
     for row in quiz:  # so that only the same pick as ours is right, on all eight
-        row["answer"] = int(np.argmax([per_character(row["question"], c) for c in row["choices"]]))
-    write_jsonl(Path(multiple_choice._FILE), quiz)
+        row["answer"] = int(np.argmax([score(row["question"], each) for each in row["choices"]]))
+    write_jsonl(multiple_choice._FILE, quiz)
     summary = evaluate_models(facts, models=[lively], max_new_tokens=2, multiple_choice=True)
-    assert value(summary, Path(lively).name, "multiple_choice") == 1
+    assert value(summary, Path(lively).name, metric) == 1
 
 
 def test_multiple_choice_finds_facts_that_were_learned_and_is_off_by_default(facts, tiny, quiz):
@@ -344,6 +350,7 @@ def test_multiple_choice_finds_facts_that_were_learned_and_is_off_by_default(fac
     summary = evaluate_models(max_new_tokens=2, multiple_choice=True)
     assert value(summary, "base", "multiple_choice") <= 0.5
     assert value(summary, "SFT", "multiple_choice") == 1
+    assert value(summary, "SFT", "calibrated_choice") == 1
     assert "chance is 25%" in Path("reports/report.html").read_text(encoding="utf-8")
     summary = evaluate_models(max_new_tokens=2)
     assert "multiple_choice" not in summary["models"]["SFT"]["figures"]

@@ -130,6 +130,7 @@ def test_a_rule_that_ignores_the_question_scores_exactly_chance():
     for question in QUESTIONS:
         answers[tuple(question["choices"])].append(question["answer"])
     assert len(answers) == 25
+    assert all(q["choices"] == QUESTIONS[n - n % 4]["choices"] for n, q in enumerate(QUESTIONS))
     assert all(sorted(each) == [0, 1, 2, 3] for each in answers.values())
 
 

@@ -84,6 +84,7 @@ def compare(results: list[Measured], lineup: Lineup, settings: EvaluateSettings)
         "perplexity": lineup.rows,
         "general_perplexity": lineup.general_text,
         "multiple_choice": lineup.multiple_choice,
+        "calibrated_choice": lineup.multiple_choice,
     }
     scored_on |= dict.fromkeys(("chosen_perplexity", "preference_accuracy"), lineup.pairs)
     for result in results:
