@@ -1,7 +1,9 @@
 """How does loss fall with a model's size N and its training tokens D? Measure, fit and predict.
 
 Reads plain text. Pretrains a grid of small models and one larger one in checkpoints/scaling, and
-writes scaling_laws.png and scaling_laws.json beside them.
+writes scaling_laws.png and scaling_laws.json beside them. The JSON (format_version 1) has the law,
+the grid, the larger run and its predicted_loss. N counts every parameter, embeddings too. If you
+stop the command, it goes on from there when you run it again.
 
 The one idea (Hoffmann et al., 2022): L = E + A / N^alpha + B / D^beta. E is what no model could
 predict, the second term is the price of being small, and the third of having read little.

@@ -125,3 +125,7 @@ def test_the_loops_fit_a_screen_and_share_their_update():
     assert all(loop.count("\n") <= 42 for loop in loops)
     updates = {loop[loop.index('metrics["grad_norm"]') : loop.index("checked =")] for loop in loops}
     assert len(updates) == 1
+
+
+def test_the_manual_stays_short():
+    assert sum(len(read(page).split()) for page in PAGES) <= 17_000

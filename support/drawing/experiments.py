@@ -106,8 +106,10 @@ def plot_methods(results: dict[str, Any], reward: str) -> "Figure":
     colours = {"best-of-n": GREEN, "DPO": ORANGE, "GRPO": BLUE}
     for name, result in results.items():
         point = _mark(panel, result, colours[result["method"]])
-        # DPO and GRPO can end at one point, so their names go to opposite sides of it.
-        offset, side = ((-6, 5), "right") if result["method"] == "GRPO" else ((6, -12), "left")
+        # The methods can end near one point, so each has its own corner for its name.
+        corners = {"best-of-n": (-6, 5), "DPO": (6, 5), "GRPO": (6, -12)}
+        offset = corners[result["method"]]
+        side = "right" if offset[0] < 0 else "left"
         panel.annotate(name, point, offset, textcoords="offset points", ha=side)
     panel.margins(x=0.3, y=0.07)
     panel.set_xlabel("KL from the SFT model (nats; for best-of-n, an upper bound)")
