@@ -1,4 +1,4 @@
-"""Each mistake is what it claims to be, and the test that docs/tutorial/break-it.md names catches it."""
+"""Each mistake is what it claims to be, and the test that its chapter names catches it."""
 
 import inspect
 from pathlib import Path
