@@ -22,6 +22,7 @@ from support.pretraining.settings import TextSettings, with_defaults
 from support.pretraining.token_files import END, Pieces, text_pieces, token_stream
 from support.pretraining.windows import Windows
 from support.rows.files import is_table
+from support.rows.reading import DataFile
 from support.rows.records import Record, prompt_text
 from support.rows.sources import ROW_TYPES
 from support.settings import GPT2
@@ -126,15 +127,19 @@ def _read(settings: TextSettings, parent: Run | None) -> list[_Text]:
                 "--val-data is the same text as --data. Give another, or drop the flag."
             )
         return texts
-    # Rows are held out as SFT will hold them out, so that it is not tested on what was seen here.
-    file = read_training_file(settings)
+
+    def texts_of(file: DataFile) -> list[_Text]:
+        # Held out as SFT will hold them out, so that it is not tested on what was seen here.
+        sides = split_rows(file, settings, parent)
+        return [
+            _Text(path, partial(_row_pieces, path, rows), rows)
+            for path, rows in zip((paths[0], paths[-1]), sides, strict=True)
+            if rows
+        ]
+
+    file = read_training_file(settings, recorded=lambda file: texts_of(file)[0].fingerprint)
     file.describe()
-    sides = split_rows(file, settings, parent)
-    return [
-        _Text(path, partial(_row_pieces, path, rows), rows)
-        for path, rows in zip((paths[0], paths[-1]), sides, strict=True)
-        if rows
-    ]
+    return texts_of(file)
 
 
 def _has_rows(path: Path) -> bool:

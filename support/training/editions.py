@@ -1,5 +1,6 @@
 """A run that began on an earlier release's training_data.jsonl resumes on those same rows."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from support.console import say
@@ -10,7 +11,12 @@ from support.settings import DataSettings
 _EARLIER = PROJECT / "support" / "data" / "training_data_239a786.jsonl"
 
 
-def read_training_file(settings: DataSettings, needs_reply: bool = True) -> DataFile:
+def read_training_file(
+    settings: DataSettings,
+    needs_reply: bool = True,
+    recorded: Callable[[DataFile], str] = lambda file: file.fingerprint,
+) -> DataFile:
+    """`recorded` gives the fingerprint that a run on that file would have stored."""
     file = read_data_file(settings.sources, settings, needs_reply)
     folder = getattr(settings, "resume", False) and getattr(settings, "output_dir", None)
     if not folder or list(map(full_path, data_paths(settings.sources))) != [SHIPPED_DATA]:
@@ -18,7 +24,7 @@ def read_training_file(settings: DataSettings, needs_reply: bool = True) -> Data
     records = [*folder.glob("saves-*/*/state.json"), *folder.glob("run.json")]
     stored = b"".join(path.read_bytes() for path in records)
     earlier = read_data_file(_EARLIER, settings, needs_reply)
-    if file.fingerprint.encode() in stored or earlier.fingerprint.encode() not in stored:
+    if recorded(file).encode() in stored or recorded(earlier).encode() not in stored:
         return file
     say(f"This run began on an earlier {SHIPPED_DATA.name}, so it keeps those rows.")
     return replace(earlier, path=file.path, files=file.files)
