@@ -118,8 +118,14 @@ def dpo_loss(
         "no_beta": policy - reference,
         "mean_first": beta * (policy - reference).mean(),
     }.get(flaw, beta * (policy - reference))
+    if flaw == "beta_outside":
+        return (beta * F.softplus(reference - policy)).mean()
+    return _loss_of_margins(margins, flaw)
+
+
+def _loss_of_margins(margins: Tensor, flaw: str) -> Tensor:
+    """The mean of -log sigmoid, in which DPO and a reward model invite the same mistakes."""
     losses = {
-        "beta_outside": beta * F.softplus(reference - policy),
         "no_log": -margins.sigmoid(),
         "overflow": -margins.sigmoid().log(),
         "epsilon": -(margins.sigmoid() + 1e-8).log(),
@@ -173,17 +179,12 @@ def bradley_terry_loss(chosen: Tensor, rejected: Tensor, flaw: str = "") -> Tens
         "swapped": rejected - chosen,
         "mean_first": chosen.mean() - rejected.mean(),
     }.get(flaw, chosen - rejected)
-    losses = {
+    own = {
         "no_rejected": F.softplus(-chosen),
         "one_by_one": F.softplus(-chosen) + F.softplus(rejected),
         "no_sigmoid": -margins,
-        "no_log": -margins.sigmoid(),
-        "overflow": -margins.sigmoid().log(),
-        "epsilon": -(margins.sigmoid() + 1e-8).log(),
-    }.get(flaw, F.softplus(-margins))
-    return {"sum": losses.sum(), "per_pair": losses, "sign": -losses.mean()}.get(
-        flaw, losses.mean()
-    )
+    }
+    return own[flaw].mean() if flaw in own else _loss_of_margins(margins, flaw)
 
 
 def group_advantages(rewards: Tensor, flaw: str = "") -> Tensor:
