@@ -48,10 +48,16 @@ def brought_up_to_date(stored: Recipe, now: Recipe, settings: Any) -> Recipe:
     return filled
 
 
+def stored_recipes(folder: Path) -> bytes:
+    """The files that hold a recipe, of the folder's saves and its finished run, to search in."""
+    paths = [*folder.glob("saves-*/*/state.json"), *folder.glob("run.json")]
+    return b"".join(path.read_bytes() + b"\n" for path in paths)
+
+
 def began_before(folder: Path, name: str) -> bool:
     """Whether the folder holds only runs that were made before this setting existed."""
-    stored = [*folder.glob("saves-*/*/state.json"), *folder.glob("run.json")]
-    return bool(stored) and not any(flag(name).encode() in path.read_bytes() for path in stored)
+    stored = stored_recipes(folder)
+    return bool(stored) and flag(name).encode() not in stored
 
 
 def _default(field: Field[Any]) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from support.console import say
+from support.history.recipe import stored_recipes
 from support.rows.reading import PROJECT, SHIPPED_DATA, DataFile, data_paths, read_data_file
 from support.rows.sources import full_path
 from support.settings import DataSettings
@@ -21,10 +22,11 @@ def read_training_file(
     folder = getattr(settings, "resume", False) and getattr(settings, "output_dir", None)
     if not folder or list(map(full_path, data_paths(settings.sources))) != [SHIPPED_DATA]:
         return file
-    records = [*folder.glob("saves-*/*/state.json"), *folder.glob("run.json")]
-    stored = b"".join(path.read_bytes() for path in records)
+    stored = stored_recipes(folder)
+    if not stored or recorded(file).encode() in stored:
+        return file
     earlier = read_data_file(_EARLIER, settings, needs_reply)
-    if recorded(file).encode() in stored or recorded(earlier).encode() not in stored:
+    if recorded(earlier).encode() not in stored:
         return file
     say(f"This run began on an earlier {SHIPPED_DATA.name}, so it keeps those rows.")
     return replace(earlier, path=file.path, files=file.files)
