@@ -31,6 +31,7 @@ from support.rows.pair_files import require_pairs
 from support.rows.reading import SHIPPED_DATA, SHIPPED_PAIRS
 from support.settings import REWARD_DIR, SFT_DIR, DataSettings, MachineSettings, TrainSettings
 from support.training.data import Data, inherit, load_data
+from support.training.editions import EARLIER_DATA
 from support.training.engine import Engine
 from support.training.job import Job, Method, finish, start_job
 from support.training.trainable import load_trainable
@@ -131,7 +132,8 @@ def _length_baselines(pairs: list[Pair]) -> dict[str, float]:
 
 
 def train(settings: RewardSettings) -> Model:
-    if not settings.data and inherit(settings, read_run(settings.model)).data == SHIPPED_DATA:
+    inherited = None if settings.data else inherit(settings, read_run(settings.model)).data
+    if inherited in (SHIPPED_DATA, EARLIER_DATA):
         settings = replace(settings, data=SHIPPED_PAIRS)
     data = load_data(settings, settings.model, keep_template=True)
     require_pairs(data.train, data.file.path)

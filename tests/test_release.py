@@ -216,3 +216,15 @@ def test_a_run_on_its_shipped_rows_resumes_on_those_rows(release, command, tmp_p
     flags += ["--output-dir", "stopped", "--resume"]
     assert "Resuming from" in python(PROJECT / script, *flags, code=PROJECT, cwd=tmp_path)
     assert_same_weights(tmp_path / "stopped", tmp_path / "whole", 1e-4)
+
+
+def test_its_model_is_scored_on_the_shipped_rows_that_it_held_out(release, tmp_path):
+    save_tiny(tmp_path / "base")
+    shutil.copytree(release, code := tmp_path / "checkout")
+    python(code / "sft_train.py", "--model", "base", "--max-steps", "2", code=code, cwd=tmp_path)
+    flags = ["--max-new-tokens", "2", "--output-dir"]
+    python(code / "evaluate.py", *flags, "then", code=code, cwd=tmp_path)
+    shutil.rmtree(code)
+    python(PROJECT / "evaluate.py", *flags, "now", code=PROJECT, cwd=tmp_path)
+    then, now = (results(tmp_path / name)["models"]["SFT"]["figures"] for name in ("then", "now"))
+    assert_holds(now["perplexity"], then["perplexity"])

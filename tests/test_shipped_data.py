@@ -10,15 +10,18 @@ from pathlib import Path
 import pytest
 from conftest import read_jsonl
 
+import sft_train
 from benchmarks import public_data
 from rewards import one_sentence
 from sft_train import SFTSettings
 from support.errors import UserError
+from support.evaluation.lineup import EvaluateSettings, choose_lineup
 from support.evaluation.text_metrics import rouge_l, words
 from support.rows.reading import PROJECT, SHIPPED_DATA, SHIPPED_PAIRS, read_data_file
 from support.rows.records import DEMO_PROMPTS, Record, ask
-from support.training.data import VAL_FRACTION, is_held_out
-from support.training.editions import _EARLIER, read_training_file
+from support.settings import DataSettings
+from support.training.data import VAL_FRACTION, is_held_out, load_data
+from support.training.editions import EARLIER_DATA, read_training_file
 
 ROWS, PAIRS = read_jsonl(SHIPPED_DATA), read_jsonl(SHIPPED_PAIRS)
 QUESTIONS = read_jsonl(PROJECT / "support" / "data" / "multiple_choice.jsonl")
@@ -149,13 +152,36 @@ def test_only_a_run_that_began_on_the_earlier_rows_resumes_on_them():
     def rows(**options):
         return read_training_file(SFTSettings(data=SHIPPED_DATA, **options)).rows
 
-    earlier, current = (read_data_file(path).fingerprint for path in (_EARLIER, SHIPPED_DATA))
+    earlier, current = (read_data_file(path).fingerprint for path in (EARLIER_DATA, SHIPPED_DATA))
     assert rows(resume=True) == len(ROWS)
     (save := Path("checkpoints/sft/saves-1/step-1")).mkdir(parents=True)
     Path("checkpoints/sft/run.json").write_text(json.dumps({"recipe": {"data": earlier}}))
     assert (rows(resume=True), rows()) == (859, len(ROWS))
     (save / "state.json").write_text(json.dumps({"recipe": {"data": current}}))
     assert rows(resume=True) == len(ROWS)
+
+
+@pytest.mark.parametrize("folder", [PROJECT, PROJECT / "moved"])
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        (SHIPPED_DATA.name, SHIPPED_DATA),
+        (SHIPPED_DATA.name, EARLIER_DATA),
+        (EARLIER_DATA.name, EARLIER_DATA),
+    ],
+)
+def test_later_steps_read_the_shipped_rows_that_the_model_was_trained_on(tiny, folder, name, rows):
+    sft_train.train(SFTSettings(model=tiny, data=rows, max_steps=1, output_dir=Path("sft")))
+    stored = json.loads(Path("sft/run.json").read_bytes())
+    stored["settings"]["data"] = str(folder / name)
+    Path("sft/run.json").write_text(json.dumps(stored))
+
+    assert load_data(DataSettings(), "sft").held_out_keys == stored["held_out"]
+    assert load_data(DataSettings(data=SHIPPED_DATA), "sft").file.rows == len(ROWS)
+    lineup = choose_lineup(EvaluateSettings(models=["sft"]))
+    assert {row.key for row in lineup.rows} == set(stored["held_out"])
+    assert {row.key for row in lineup.trained_on} == set(stored["trained_on"])
+    assert not lineup.warnings
 
 
 def test_the_public_data_is_split_as_in_its_book():

@@ -1,7 +1,8 @@
-"""A run that began on an earlier release's training_data.jsonl resumes on those same rows."""
+"""A run on an earlier release's training_data.jsonl, and what follows it, keeps those rows."""
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from support.console import say
 from support.history.recipe import stored_recipes
@@ -9,7 +10,12 @@ from support.rows.reading import PROJECT, SHIPPED_DATA, DataFile, data_paths, re
 from support.rows.sources import full_path
 from support.settings import DataSettings
 
-_EARLIER = PROJECT / "support" / "data" / "training_data_239a786.jsonl"
+EARLIER_DATA = PROJECT / "support" / "data" / "training_data_239a786.jsonl"
+
+
+def shipped_edition(fingerprint: str) -> Path:
+    """The shipped rows of a run with this fingerprint. Today's may reword what it trained on."""
+    return EARLIER_DATA if read_data_file(EARLIER_DATA).fingerprint == fingerprint else SHIPPED_DATA
 
 
 def read_training_file(
@@ -25,7 +31,7 @@ def read_training_file(
     stored = stored_recipes(folder)
     if not stored or recorded(file).encode() in stored:
         return file
-    earlier = read_data_file(_EARLIER, settings, needs_reply)
+    earlier = read_data_file(EARLIER_DATA, settings, needs_reply)
     if recorded(earlier).encode() not in stored:
         return file
     say(f"This run began on an earlier {SHIPPED_DATA.name}, so it keeps those rows.")

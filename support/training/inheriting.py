@@ -14,6 +14,7 @@ from support.rows.names import CHOSEN, QUESTION, REJECTED, REPLY, TURNS, plain_k
 from support.rows.reading import SHIPPED_DATA, Source, data_paths, find_data, first_keys
 from support.rows.sources import full_path, is_there
 from support.settings import DataSettings, flag
+from support.training.editions import EARLIER_DATA, shipped_edition
 
 Settings = TypeVar("Settings", bound=DataSettings)
 
@@ -36,10 +37,12 @@ def inherit(settings: Settings, run: Run | None) -> Settings:
     trained_on = [earlier.get("data") or SHIPPED_DATA, *earlier.get("more_data", ())]
     paths = data_paths(settings.sources or trained_on)
     if gone := [path for path in paths if not (settings.data or is_there(path))]:
-        if gone[0].name != SHIPPED_DATA.name:
+        if gone[0].name not in (SHIPPED_DATA.name, EARLIER_DATA.name):
             raise UserError(f"The model was trained on {gone[0]}, which is gone. Pass --data FILE.")
         paths = [SHIPPED_DATA if path == gone[0] else path for path in paths]  # a moved checkout
     is_same = [str(full_path(path)) for path in paths] == trained_on
+    if run and not settings.data and paths == [SHIPPED_DATA]:
+        paths = [shipped_edition(run.data_fingerprint)]
     names = ["max_length", "val_fraction", "system"]
     names += ["template_completions"] * (settings.template is None)
     values: dict[str, Any] = {"data": paths[0], "more_data": tuple(paths[1:])}
