@@ -224,3 +224,15 @@ def test_pairs_for_only_a_few_of_the_faults_are_pointed_out(instruction, capsys,
 )
 def test_only_pairs_by_reward_train_for_two_epochs_by_default(options, steps):
     assert len(plan_steps(range(16), DPOSettings(**options))) == steps
+
+
+def test_a_run_that_names_no_source_of_pairs_gets_the_defaults_of_the_one_it_uses(
+    questions, lively, monkeypatch
+):
+    monkeypatch.setitem(REWARDS, "no-repeats", letters)  # on which this model's replies differ
+    monkeypatch.setattr("dpo_pairs._NO_REPEATS", load_reward(None, REWARDS))
+    train_dpo(lively, "dpo", questions, max_new_tokens=4, batch_size=1, num_pairs=12, log_every=1)
+    steps = [line for line in read_jsonl(Path("dpo/metrics.jsonl")) if "loss" in line]
+    assert len(steps) == 2 * len(read_jsonl(Path("dpo/pairs.jsonl")))
+    assert max(line["learning_rate"] for line in steps) == pytest.approx(4e-5)
+    assert steps[0]["loss"] == pytest.approx(math.log(2) + 0.5 * steps[0]["sft_loss"], abs=1e-4)
