@@ -60,6 +60,7 @@ def test_quoted_code_is_the_source(page):
 
 
 @each_chapter
+@pytest.mark.usefixtures("gpt2_tokenizer")  # or an example prints a note about the download
 def test_the_worked_examples_give_what_is_shown(page):
     session = "\n".join(
         code for _, language, code in FENCE.findall(read(page)) if language == "pycon"
