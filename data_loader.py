@@ -153,8 +153,7 @@ def plan_steps(
 ) -> list[list[list[Item]]]:
     """The whole run in advance: its optimizer steps, each a list of batches of items."""
     per_step = settings.batch_size * settings.grad_accum * processes
-    epochs = settings.epochs or settings.default_epochs
-    total = settings.max_steps or math.ceil(epochs * math.ceil(len(items) / per_step))
+    total = settings.max_steps or math.ceil(settings.num_epochs * math.ceil(len(items) / per_step))
     shuffler = random.Random(settings.seed)
     steps: list[list[Item]] = []
     while len(steps) < total:

@@ -9,7 +9,7 @@ one on the chosen reply than on the rejected one. No reward model is needed.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from statistics import fmean
@@ -31,7 +31,7 @@ from support.evaluation.scoring import load_reward
 from support.lm.models import Model
 from support.rows.pair_files import check_pairs
 from support.rows.records import IGNORE
-from support.settings import DPO_DIR, SFT_DIR, DataSettings, MachineSettings, TrainSettings
+from support.settings import DPO_DIR, SFT_DIR, DataSettings, MachineSettings, TrainSettings, Unset
 from support.training.data import Data, load_data
 from support.training.engine import Engine
 from support.training.job import Job, Method, finish, start_job
@@ -54,22 +54,25 @@ class DPOSettings(LossSettings, PairSettings, TrainSettings, DataSettings, Machi
     """The model to start from, which is also the reference."""
     output_dir: Path = DPO_DIR
     """Where the trained model goes."""
-    epochs: float | None = field(default=None, metadata={"older": 1.0})  # type: ignore[assignment]
-    """Passes over the pairs. By default 2 for pairs by reward, else 1."""
+    epochs: float = Unset(1.0)
+    """Passes over the pairs. Left unset, it is 2 for pairs by reward."""
     learning_rate: float | None = None
     """The peak learning rate. By default 4e-5 for pairs by reward, else 1e-5. LoRA takes ten times
     that."""
-    sft_weight: float | None = field(default=None, metadata={"older": 0.0})  # type: ignore[assignment]
-    """Add this much of the SFT loss on the chosen reply, which holds its probability up. By default
-    0.5 for pairs by reward, else 0."""
+    sft_weight: float = Unset(0.0)
+    """Add this much of the SFT loss on the chosen reply, which holds its probability up. Left
+    unset, it is 0.5 for pairs by reward."""
     warmup_steps: int | None = 3
     """Steps over which the learning rate climbs to its peak."""
     log_every: int = 5
     """Steps between lines of metrics."""
 
+    def _for_reward_pairs(self, usual: float, setting: float) -> float:
+        return usual if self.pairs_from == "reward" and isinstance(setting, Unset) else setting
+
     @property
-    def default_epochs(self) -> float:  # type: ignore[override]
-        return 2.0 if self.pairs_from == "reward" else 1.0
+    def num_epochs(self) -> float:
+        return self._for_reward_pairs(2.0, self.epochs)
 
     @property
     def default_rate(self) -> float:  # type: ignore[override]
@@ -77,8 +80,7 @@ class DPOSettings(LossSettings, PairSettings, TrainSettings, DataSettings, Machi
 
     @property
     def sft_factor(self) -> float:
-        usual = 0.5 if self.pairs_from == "reward" else 0.0
-        return usual if self.sft_weight is None else self.sft_weight
+        return self._for_reward_pairs(0.5, self.sft_weight)
 
 
 def dpo_loss(

@@ -77,4 +77,4 @@ def variant_loss(
     """That and the SFT term in one call, for your own loop. The tensors are [2, pairs]."""
     sft_loss = -policy_logps[0].mean() / fmean(pair.chosen.learned_tokens for pair in step_pairs)
     loss = preference_loss([*policy_logps, *reference_logps], pairs, settings)
-    return loss + (settings.sft_weight or 0) * sft_loss
+    return loss + settings.sft_weight * sft_loss

@@ -6,7 +6,7 @@ a fixed value, and no flag.
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from importlib.util import find_spec
 from math import inf
 from numbers import Real
@@ -55,6 +55,16 @@ _RULES: list[tuple[Callable[[float], bool], str, str]] = [
 
 def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+class Unset(float):
+    """A default that the run may overrule. Unlike None, it is a number to programs that read it."""
+
+
+def flag_values(settings: Any) -> dict[str, Any]:
+    """The settings as a run records them, with None for one that was left unset."""
+    values = asdict(settings)
+    return values | {name: None for name, value in values.items() if isinstance(value, Unset)}
 
 
 def _as_declared(name: str, value: Any, annotation: Any) -> Any:
@@ -166,7 +176,6 @@ class MachineSettings(Checked):
 class TrainSettings(DataSettings, MachineSettings):
     """What the training loops share."""
 
-    default_epochs: ClassVar[float] = 1.0
     default_rate: ClassVar[float] = 1e-4
     can_shard: ClassVar[bool] = True
 
@@ -218,6 +227,10 @@ class TrainSettings(DataSettings, MachineSettings):
         _require("--report-to", self.report_to)
         _require("--lora-rank", "peft" if self.lora_rank else None)
         _require("--load-in-4bit", "bitsandbytes" if self.load_in_4bit else None)
+
+    @property
+    def num_epochs(self) -> float:
+        return self.epochs
 
     @property
     def peak_rate(self) -> float:

@@ -47,6 +47,22 @@ def test_flags_win_over_the_file(parse):
 
 
 @pytest.mark.parametrize(
+    ("text", "flags", "used"),
+    [
+        ("seed: 0", [], (2, 0.5)),
+        ("seed: 0", ["--epochs", "1"], (1, 0.5)),
+        ("sft_weight: 0", [], (2, 0)),
+    ],
+)
+def test_a_typed_value_holds_for_pairs_by_reward_even_if_it_equals_the_default(
+    parse, text, flags, used
+):
+    settings = parse("a.yaml", text, "--pairs-from", "reward", *flags)
+    assert (settings.epochs, settings.sft_weight) == (1, 0)
+    assert (settings.num_epochs, settings.sft_factor) == used
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("learnig_rate: 1", 'is not a setting. Did you mean "learning_rate"'),

@@ -149,6 +149,7 @@ def test_every_public_name_argument_and_flag_is_still_there(release):
     today = python(HELPERS / "describe.py", code=PROJECT, cwd=PROJECT, given=described)
     old, new = json.loads(described), json.loads(today.splitlines()[-1])
     assert "loss=ipo" in old["dpo_train:DPOSettings"]["has"]
+    assert "a number as the default of epochs" in old["dpo_train:DPOSettings"]["has"]
     assert not list(breaks(old, new))
 
     del new["support.models:load_model"]

@@ -236,3 +236,5 @@ def test_a_run_that_names_no_source_of_pairs_gets_the_defaults_of_the_one_it_use
     assert len(steps) == 2 * len(read_jsonl(Path("dpo/pairs.jsonl")))
     assert max(line["learning_rate"] for line in steps) == pytest.approx(4e-5)
     assert steps[0]["loss"] == pytest.approx(math.log(2) + 0.5 * steps[0]["sft_loss"], abs=1e-4)
+    run = read_run("dpo")  # so that --resume with --epochs 1 counts as a change
+    assert run.settings["epochs"] is run.recipe["--epochs"] is None

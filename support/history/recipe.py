@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-from dataclasses import MISSING, Field, asdict, fields
+from dataclasses import MISSING, Field, fields
 from pathlib import Path
 from typing import Any
 
-from support.settings import flag
+from support.settings import flag, flag_values
 
 Recipe = dict[str, Any]
 
@@ -25,7 +25,8 @@ _CONTENTS = {
 
 
 def make_recipe(settings: Any, **facts: object) -> Recipe:
-    flags = {name: value for name, value in asdict(settings).items() if name not in _FREE.split()}
+    free = _FREE.split()
+    flags = {name: value for name, value in flag_values(settings).items() if name not in free}
     if settings.keep_best:
         flags["eval_every"] = settings.eval_every
     return _as_stored(facts | {flag(name): value for name, value in flags.items()})

@@ -8,7 +8,7 @@ that fails costs only a note.
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -23,7 +23,7 @@ from support.history.run_file import Run
 from support.lm.hub import full_name
 from support.lm.models import Model, load_config, load_model, save_model
 from support.lm.scalar_head import describes_scalar_head
-from support.settings import TrainSettings
+from support.settings import TrainSettings, flag_values
 from support.training.data import Prepared
 from support.training.engine import Engine
 from support.training.metrics_log import RunLog
@@ -161,7 +161,7 @@ def _describe(job: Job[Any], trained_on: set[str]) -> Run:
         parent_id=earlier.id if earlier else "",
         base=earlier.base if earlier and earlier.is_post_training else parent,
         template=data.template.name,
-        settings=asdict(data.settings),
+        settings=flag_values(data.settings),
         recipe=job.saves.recipe,
         step=log.kept_step,
         data_fingerprint=data.fingerprint,

@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 from support.console import only_a_note, progress_bar, say, warn
 from support.errors import UserError
 from support.history.run_file import held_out_losses
+from support.settings import flag_values
 from support.training.engine import Engine
 
 
@@ -35,7 +35,7 @@ class RunLog:
     def tracking(self, total: int) -> Iterator[None]:
         self._total, accelerator = total, self.engine.accelerator
         self._task = self._bar.add_task("Training", total=total, completed=self.step)
-        flags = {name: str(value) for name, value in asdict(self.settings).items()}
+        flags = {name: str(value) for name, value in flag_values(self.settings).items()}
         redone = {"tensorboard": {"purge_step": self.step + 1}}  # hides steps that a kill undid
         accelerator.init_trackers("fine-tune-llm", flags, redone)
         try:

@@ -53,6 +53,7 @@ def describe(value, classes):
     has = [f"is a {name}" for name, other in classes.items() if issubclass(value, other)]
     for field in fields(value) if is_dataclass(value) else ():
         has += [field.name, *(f"{field.name}={choice}" for choice in choices(field.type))]
+        has += [f"a number as the default of {field.name}"] * isinstance(field.default, int | float)
     return {"calls": calls | {"": parameters(value)}, "has": has}
 
 
