@@ -23,14 +23,14 @@ from sft_train import SFTSettings, validate
 from support.atomic import check_room
 from support.cli import run_script
 from support.console import excerpt, heading, progress_bar, say, show_table, warn
-from support.drawing.experiments import plot_curves
 from support.errors import UserError
+from support.evaluation.experiment_plots import plot_curves
 from support.lm.models import Model, load_model
 from support.rows.reading import SHIPPED_DATA, SHIPPED_PAIRS
 from support.rows.records import DEMO_PROMPTS, IGNORE, ask
+from support.run.data import Data, load_data
+from support.run.processes import Engine
 from support.settings import GPT2, MachineSettings
-from support.training.data import Data, load_data
-from support.training.engine import Engine
 from utils import Sampling, compute_token_log_probs, create_optimizer, generate_replies
 
 Mistake = Literal[

@@ -22,15 +22,15 @@ from rewards import REWARDS
 from support.atomic import check_room
 from support.cli import run_script
 from support.console import heading, say, show_table
-from support.drawing.experiments import plot_methods
 from support.errors import UserError
+from support.evaluation.experiment_plots import plot_methods
 from support.evaluation.metrics import Estimate, by_prompt, estimate, mean_of
 from support.evaluation.scoring import Scorer, load_reward
 from support.lm.devices import Machine, set_up_machine
 from support.lm.models import Model, load_model
 from support.rows.records import IGNORE, Record
+from support.run.data import Data, load_data
 from support.settings import SFT_DIR, DataSettings, MachineSettings
-from support.training.data import Data, load_data
 from utils import Sampling, generate_tokens
 
 

@@ -14,9 +14,9 @@ import tyro
 
 from support.cli import run_script
 from support.console import say, show_table, warn
-from support.drawing.experiments import plot_held_out
 from support.errors import UserError
-from support.history.summary import Summary, read_summary
+from support.evaluation.experiment_plots import plot_held_out
+from support.run.summary import Summary, read_summary
 from support.settings import SFT_DIR
 
 

@@ -36,9 +36,9 @@ from support.lm.templates import Template, default_template
 from support.lm.tokenizer import Tokenizer, as_tokenizer
 from support.rows.reading import read_data_file
 from support.rows.records import IGNORE, Record
+from support.run import data_report
+from support.run.data import MAX_LENGTH, load_data
 from support.settings import GPT2, DataSettings, TemplateName, TrainSettings
-from support.training import data_report
-from support.training.data import MAX_LENGTH, load_data
 
 Batch = dict[str, Tensor]
 Item = TypeVar("Item")

@@ -32,9 +32,9 @@ from support.lm.templates import Template
 from support.lm.tokenizer import Tokenizer, as_tokenizer
 from support.rows.pair_files import write_pairs
 from support.rows.records import IGNORE, Prompt, Record, prompt_text
+from support.run.data import Data
+from support.run.run import Job
 from support.settings import TrainSettings
-from support.training.data import Data
-from support.training.job import Job
 from utils import Sampling, generate_replies, generate_tokens
 
 PairSource = Literal["reward", "temperature", "data", "best-of-n"]

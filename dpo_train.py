@@ -31,11 +31,11 @@ from support.evaluation.scoring import load_reward
 from support.lm.models import Model
 from support.rows.pair_files import check_pairs
 from support.rows.records import IGNORE
+from support.run.data import Data, load_data
+from support.run.processes import Engine
+from support.run.run import Job, Method, finish, start_job
+from support.run.trainable import load_trainable
 from support.settings import DPO_DIR, SFT_DIR, DataSettings, MachineSettings, TrainSettings, Unset
-from support.training.data import Data, load_data
-from support.training.engine import Engine
-from support.training.job import Job, Method, finish, start_job
-from support.training.trainable import load_trainable
 from utils import compute_token_log_probs, create_optimizer
 
 _LogProbs = tuple[Tensor, Tensor, Tensor, Tensor]  # as dpo_loss takes them

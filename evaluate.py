@@ -35,7 +35,7 @@ from support.lm.decoding import bos_token, context_length, evaluating
 from support.lm.devices import set_up_machine
 from support.lm.models import Model, load_model
 from support.rows.records import IGNORE, Record
-from support.training.data_report import report_cuts
+from support.run.data_report import report_cuts
 from utils import Sampling, compute_token_log_probs, generate_replies
 
 TOKENS_PER_BATCH = 1024

@@ -20,12 +20,12 @@ from support.exporting.architecture import add_sizes, check_architecture, named_
 from support.exporting.destination import SIGNATURE, check_gguf_path, choose_modelfile_path, signed
 from support.exporting.modelfile import modelfile_text
 from support.exporting.vocabulary import Vocabulary, add_vocabulary, read_vocabulary
-from support.history.run_file import latest_checkpoint, read_run
 from support.lm.chat_template import chat_template
 from support.lm.devices import CPU
 from support.lm.hub import full_name
 from support.lm.models import Model, load_config, load_model
 from support.lm.templates import Template, default_template
+from support.run.run_file import latest_checkpoint, read_run
 from support.settings import Checked
 from utils import load_tokenizer
 

@@ -16,8 +16,6 @@ from support.answers import check_answers_path, writing_answers
 from support.cli import USUAL, from_keywords, run_script
 from support.console import count, counting, say, warn
 from support.errors import UserError
-from support.history.recipe import fingerprint
-from support.history.run_file import latest_checkpoint, read_run
 from support.lm.decoding import context_length
 from support.lm.devices import Machine, set_up_machine
 from support.lm.hub import weights_fingerprint
@@ -27,8 +25,10 @@ from support.rows.fields import as_text
 from support.rows.reading import read_prompts
 from support.rows.records import Prompt, Turn, ask, with_system
 from support.rows.turns import as_turns
+from support.run.inheriting import inherit
+from support.run.recipe import fingerprint
+from support.run.run_file import latest_checkpoint, read_run
 from support.settings import DataSettings, MachineSettings, TemplateName, flag
-from support.training.inheriting import inherit
 from utils import Sampling, load_tokenizer, stream_tokens
 
 _ROWS_AT_A_TIME = 64  # a file's answers are written after each such batch

@@ -17,11 +17,11 @@ from support.console import count, warn
 from support.evaluation.scoring import Scorer
 from support.lm.models import Model
 from support.rows.records import IGNORE, Record, prompt_text
+from support.run.data import Data
+from support.run.groups import Group
+from support.run.processes import Engine
+from support.run.run import Job
 from support.settings import TrainSettings
-from support.training.data import Data
-from support.training.engine import Engine
-from support.training.group_report import Group
-from support.training.job import Job
 from utils import Sampling, compute_token_log_probs, stream_tokens
 
 _CHECKED_PROMPTS = 100  # of the held-out ones, at each check

@@ -32,11 +32,11 @@ from support.console import say
 from support.evaluation.scoring import Scorer, load_reward
 from support.lm.models import Model
 from support.rows.pair_files import check_pairs
+from support.run.data import Data, load_data
+from support.run.groups import Group, GroupReport, group_metrics
+from support.run.run import Job, Method, finish, start_job
+from support.run.trainable import load_trainable
 from support.settings import GRPO_DIR, SFT_DIR, DataSettings, MachineSettings, TrainSettings
-from support.training.data import Data, load_data
-from support.training.group_report import Group, GroupReport, group_metrics
-from support.training.job import Job, Method, finish, start_job
-from support.training.trainable import load_trainable
 from utils import create_optimizer
 
 _GRPO = Method(

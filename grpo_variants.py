@@ -15,10 +15,10 @@ from torch import Tensor
 
 from grpo_groups import token_log_probs
 from support.lm.models import Model, load_model
+from support.run.data import Data
+from support.run.groups import Group
+from support.run.run import Job
 from support.settings import TrainSettings
-from support.training.data import Data
-from support.training.group_report import Group
-from support.training.job import Job
 
 _Step = TypeVar("_Step")
 

@@ -23,9 +23,9 @@ from support.lm.models import Model
 from support.pretraining.corpus import Corpus, prepare_text, show_batch
 from support.pretraining.settings import TextSettings
 from support.pretraining.windows import Windows, plan_windows
+from support.run.processes import Engine
+from support.run.run import Job, Method, finish, start_job
 from support.settings import DataSettings, MachineSettings, TrainSettings
-from support.training.engine import Engine
-from support.training.job import Job, Method, finish, start_job
 from utils import create_optimizer
 
 

@@ -25,16 +25,16 @@ from support.console import count, say
 from support.errors import UserError
 from support.evaluation.metrics import wins
 from support.fast.output_layer import last_hidden_states
-from support.history.run_file import read_run
 from support.lm.models import Model
 from support.rows.pair_files import require_pairs
 from support.rows.reading import SHIPPED_DATA, SHIPPED_PAIRS
+from support.run.data import Data, inherit, load_data
+from support.run.editions import EARLIER_DATA
+from support.run.processes import Engine
+from support.run.run import Job, Method, finish, start_job
+from support.run.run_file import read_run
+from support.run.trainable import load_trainable
 from support.settings import REWARD_DIR, SFT_DIR, DataSettings, MachineSettings, TrainSettings
-from support.training.data import Data, inherit, load_data
-from support.training.editions import EARLIER_DATA
-from support.training.engine import Engine
-from support.training.job import Job, Method, finish, start_job
-from support.training.trainable import load_trainable
 from utils import create_optimizer
 
 _REWARD = Method("reward", plot="accuracy.png", shown=("loss", "margin", "accuracy"))

@@ -21,11 +21,11 @@ import numpy as np
 from pretrain import PretrainSettings, train
 from support.cli import run_script
 from support.console import say, show_table, silenced, warn
-from support.drawing.experiments import plot_scaling
 from support.errors import UserError
-from support.history.recipe import fingerprint
-from support.history.summary import read_summary
+from support.evaluation.experiment_plots import plot_scaling
 from support.pretraining.corpus import prepare_text
+from support.run.recipe import fingerprint
+from support.run.summary import read_summary
 from support.settings import DataSettings, MachineSettings
 
 FORMAT_VERSION = 1

@@ -20,8 +20,8 @@ from evaluate import score
 from support.atomic import check_room
 from support.cli import run_script
 from support.console import heading, say, show_table
-from support.drawing.experiments import plot_frontier
 from support.errors import UserError
+from support.evaluation.experiment_plots import plot_frontier
 from support.evaluation.metrics import by_prompt, estimate, mean_of
 from support.evaluation.sentiment import SentimentJudge
 from support.lm.devices import Machine, set_up_machine
@@ -31,8 +31,8 @@ from support.rows.files import read_text
 from support.rows.pair_files import write_pairs
 from support.rows.reading import PROJECT
 from support.rows.records import IGNORE, Record
+from support.run.data import is_held_out
 from support.settings import GPT2, MachineSettings
-from support.training.data import is_held_out
 from utils import Sampling, generate_replies, load_tokenizer
 
 # Near-ties are the classifier's noise more than a preference.

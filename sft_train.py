@@ -19,11 +19,11 @@ from support.commands import command
 from support.console import excerpt, say, warn
 from support.lm.models import Model
 from support.rows.records import prompt_text
+from support.run.data import Data, load_data, sample_prompt
+from support.run.processes import Engine
+from support.run.run import Job, Method, finish, start_job
+from support.run.trainable import load_trainable
 from support.settings import GPT2, SFT_DIR, DataSettings, MachineSettings, TrainSettings
-from support.training.data import Data, load_data, sample_prompt
-from support.training.engine import Engine
-from support.training.job import Job, Method, finish, start_job
-from support.training.trainable import load_trainable
 from utils import Sampling, compute_token_log_probs, create_optimizer, generate_replies
 
 

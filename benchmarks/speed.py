@@ -18,12 +18,12 @@ from benchmarks.processes import run, spread
 from support.cli import run_script
 from support.console import heading, say, show_table
 from support.errors import UserError
-from support.history.run_file import read_metrics
 from support.lm.devices import choose_machine
 from support.lm.hub import full_name
 from support.lm.templates import Template
 from support.rows.reading import SHIPPED_DATA, SHIPPED_PAIRS, read_data_file
 from support.rows.records import Record
+from support.run.run_file import read_metrics
 from support.settings import GPT2, Checked, MachineSettings, Precision
 from utils import load_tokenizer
 

@@ -25,7 +25,6 @@ from support.fast.packing import Packing, pack
 from support.lm.devices import set_up_machine
 from support.lm.models import Model, load_model
 from support.lm.templates import Template
-from support.retired import embed as plain_lookup  # noqa: F401 (a released name)
 from support.rows.reading import SHIPPED_PAIRS, read_data_file
 from support.settings import GPT2, MachineSettings, Precision
 from utils import compute_token_log_probs, load_tokenizer

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Circle, FancyArrowPatch, FancyBboxPatch
 
 from dpo_train import dpo_loss
-from support.drawing.curves import BLUE, GREEN, GREY, ORANGE
+from support.run.plot import BLUE, GREEN, GREY, ORANGE
 
 _Point = tuple[float, float]
 _INK = "#222222"

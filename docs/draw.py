@@ -9,9 +9,9 @@ from data_loader import collate_fn, make_example, tokenize
 from docs.diagrams import DIAGRAMS
 from dpo_train import dpo_loss
 from gpt import GPT
-from support.drawing.curves import BLUE, GREEN, GREY, ORANGE, new_figure
 from support.lm.templates import Template
 from support.rows.records import IGNORE, Record, ask
+from support.run.plot import BLUE, GREEN, GREY, ORANGE, new_figure
 from utils import load_tokenizer
 
 IMAGES = Path(__file__).parent / "images"

@@ -2,9 +2,3 @@
 
 CONTRIBUTING.md has a map of the packages.
 """
-
-import sys
-
-from .released import OldPaths  # relative, as the installed command imports this by another name
-
-sys.meta_path.append(OldPaths())

@@ -12,7 +12,7 @@ from math import inf
 from numbers import Real
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Union, get_args, get_origin
+from typing import Any, ClassVar, Literal, Union, get_args, get_origin
 
 from support.errors import UserError
 
@@ -241,14 +241,3 @@ class TrainSettings(DataSettings, MachineSettings):
 def _require(flag: str, package: str | None) -> None:
     if package and not find_spec(package):
         raise UserError(f"{flag} needs the {package} package. Run: pip install {package}")
-
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        """The groups that an earlier release had in between these."""
-        if name not in ("RowSettings", "FileSettings", "SplitSettings", "LoopSettings"):
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from support import retired
-
-        return getattr(retired, name)

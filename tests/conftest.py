@@ -17,9 +17,9 @@ from support.lm.devices import CPU
 from support.lm.models import load_model
 from support.lm.templates import Template
 from support.rows.reading import read_data_file
+from support.run.log import RunLog
+from support.run.processes import Engine
 from support.settings import DataSettings, TrainSettings
-from support.training.engine import Engine
-from support.training.metrics_log import RunLog
 from utils import load_tokenizer
 
 FACTS = [

@@ -12,7 +12,7 @@ from dpo_pairs import build_pairs
 from dpo_train import DPOSettings, batch_loss, reply_log_probs
 from reward_train import train_reward
 from support.rows.records import Record
-from support.training.engine import Engine
+from support.run.processes import Engine
 
 trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")

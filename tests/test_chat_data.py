@@ -13,15 +13,15 @@ from evaluate import evaluate_models
 from grpo_train import train_grpo
 from sft_train import train_sft
 from support.errors import Stopped, UserError
-from support.history.run_file import read_metrics, read_run
 from support.lm.template_check import check_against_model
 from support.lm.templates import Template
 from support.lm.tokenizer import Tokenizer
 from support.rows.pair_files import write_pairs
 from support.rows.reading import read_data_file, read_prompts
 from support.rows.records import Turn, ask, prompt_text
+from support.run.data import inherit, load_data
+from support.run.run_file import read_metrics, read_run
 from support.settings import DataSettings
-from support.training.data import inherit, load_data
 
 WEATHER = {"name": "weather", "description": "Looks it up.", "parameters": {"type": "object"}}
 TOOLS = [{"type": "function", "function": WEATHER}]

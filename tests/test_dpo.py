@@ -16,11 +16,11 @@ from dpo_variants import LossSettings, variant_loss
 from sft_train import train_sft
 from support.errors import UserError
 from support.evaluation.text_metrics import ENDS_WITH_EXAMPLE
-from support.history.run_file import read_run
 from support.rows.reading import SHIPPED_PAIRS, read_data_file
 from support.rows.records import Record, ask
-from support.training.data import load_data
-from support.training.job import Method, start_job
+from support.run.data import load_data
+from support.run.run import Method, start_job
+from support.run.run_file import read_run
 
 
 def metrics(folder="out"):

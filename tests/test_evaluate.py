@@ -22,8 +22,8 @@ from support.evaluation.baselines import length_baseline, nearest_answers
 from support.evaluation.metrics import difference, estimate, mean_of, written
 from support.evaluation.text_metrics import repetition, rouge_l
 from support.evaluation.verdict import extremes
-from support.history.run_file import read_run
 from support.rows.records import Record, ask
+from support.run.run_file import read_run
 from utils import Sampling, generate_tokens
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"></div><script>document.title='run'</script>"

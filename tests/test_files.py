@@ -12,8 +12,8 @@ from support.errors import UserError
 from support.rows.files import MAX_ROW_CHARS
 from support.rows.reading import PROJECT, SHIPPED_DATA, SHIPPED_PAIRS, read_data_file
 from support.rows.records import DEMO_PROMPTS, ask
+from support.run.data import load_data
 from support.settings import DataSettings, FileSettings
-from support.training.data import load_data
 
 ROWS = [
     {"instruction": "Café, or tea?", "output": 'Say "tea"\u2028now.'},

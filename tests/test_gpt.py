@@ -14,8 +14,8 @@ from pretrain import next_token_loss
 from support.errors import UserError
 from support.lm.hub import model_folder
 from support.lm.tokenizer import character_tokenizer
+from support.run.processes import Engine
 from support.settings import GPT2, TrainSettings
-from support.training.engine import Engine
 
 SMALL = GPTConfig(vocab_size=98, block_size=16, n_layer=2, n_head=2, n_embd=32)
 

@@ -21,11 +21,11 @@ from evaluate import evaluate_models
 from grpo_train import GRPOSettings, group_advantages, policy_gradient_loss, train_grpo
 from support.errors import Stopped, UserError
 from support.fast import output_layer
-from support.history.run_file import read_run
-from support.history.summary import read_summary
 from support.lm import decoding
-from support.training.engine import Engine
-from support.training.group_report import Group
+from support.run.groups import Group
+from support.run.processes import Engine
+from support.run.run_file import read_run
+from support.run.summary import read_summary
 
 QUICK = {"max_steps": 4, "learning_rate": 3e-3, "group_size": 4, "max_new_tokens": 5}
 

@@ -16,15 +16,15 @@ from grpo_train import GRPOSettings
 from pretrain import PretrainSettings
 from reward_train import RewardSettings
 from sft_train import SFTSettings
-from support.drawing.curves import plot_run
 from support.errors import Stopped
-from support.history.run_file import read_metrics, read_run
 from support.lm.devices import choose_machine, set_up_machine
 from support.rows.reading import PROJECT
+from support.run.data import load_data
+from support.run.plot import plot_run
+from support.run.run import Method, finish, start_job
+from support.run.run_file import read_metrics, read_run
+from support.run.trainable import load_trainable
 from support.settings import MachineSettings, TrainSettings
-from support.training.data import load_data
-from support.training.job import Method, finish, start_job
-from support.training.trainable import load_trainable
 from utils import compute_log_probs, create_optimizer
 
 # A file may import from its own line, and from any line above it.

@@ -22,9 +22,9 @@ from dpo_train import train_dpo
 from evaluate import evaluate_models
 from sft_train import SFTSettings, train_sft
 from support.errors import Stopped, UserError
-from support.history.run_file import read_run
 from support.rows.reading import PROJECT
-from support.training.metrics_log import RunLog
+from support.run.log import RunLog
+from support.run.run_file import read_run
 
 
 @pytest.fixture
@@ -84,8 +84,8 @@ def test_a_second_run_at_the_same_time_is_refused(train, monkeypatch):
 
 
 def test_a_plot_or_a_last_save_that_fails_costs_no_weights(train, monkeypatch, capsys):
-    monkeypatch.setattr("support.training.job.plot_run", fail)
-    monkeypatch.setattr("support.training.resume.write_state", fail)
+    monkeypatch.setattr("support.run.run.plot_run", fail)
+    monkeypatch.setattr("support.run.saves.write_state", fail)
     model = train(save_every=6)
     said = capsys.readouterr().out
     assert "loss.png could not be drawn" in said and "the last save failed" in said
@@ -101,7 +101,7 @@ def test_a_tracker_that_fails_costs_no_weights(train, monkeypatch):
 
 
 def test_a_notebooks_backend_that_is_not_installed_stops_no_plot():
-    code = "from support.drawing.curves import new_figure; new_figure(1, 1)[0].savefig('a.png')"
+    code = "from support.run.plot import new_figure; new_figure(1, 1)[0].savefig('a.png')"
     env = {"MPLBACKEND": "module://matplotlib_inline.backend_inline", "PYTHONPATH": str(PROJECT)}
     subprocess.run([sys.executable, "-c", code], env=os.environ | env, check=True)
     assert Path("a.png").stat().st_size
@@ -157,7 +157,7 @@ def test_too_little_room_is_found_before_the_first_step(train, monkeypatch):
 
 
 def test_resuming_is_advised_only_if_there_is_a_save(train, monkeypatch):
-    monkeypatch.setattr("support.training.job.save_model", fail)
+    monkeypatch.setattr("support.run.run.save_model", fail)
     with pytest.raises(UserError, match=r"run again\.$"):
         train()
     with pytest.raises(UserError, match="run again with --resume"):

@@ -43,7 +43,7 @@ def test_checkpointing_keeps_fewer_activations_and_changes_no_figure(pairs, meth
 @pytest.fixture
 def fp16_on_the_cpu(monkeypatch):
     """accelerate scales the loss only on GPUs, but PyTorch's scaler also runs on a CPU."""
-    from support.training import engine
+    from support.run import processes as engine
 
     start = engine._start_accelerate
 

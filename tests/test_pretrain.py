@@ -24,12 +24,12 @@ from evaluate import evaluate_models
 from pretrain import PretrainSettings, train
 from sft_train import train_sft
 from support.errors import Stopped, UserError
-from support.history.run_file import read_run
 from support.pretraining import token_files
 from support.pretraining.corpus import prepare_text
 from support.pretraining.windows import Windows, plan_windows
+from support.run.data import load_data
+from support.run.run_file import read_run
 from support.settings import DataSettings
-from support.training.data import load_data
 from utils import load_tokenizer
 
 

@@ -17,8 +17,8 @@ from rewards import REWARDS
 from support.errors import UserError
 from support.evaluation.scoring import load_reward, report_yield
 from support.evaluation.text_metrics import loops, repetition, rouge_l, words
-from support.history.run_file import read_run
 from support.rows.records import Record, ask
+from support.run.run_file import read_run
 
 ROW = Record(ask("Why?"), "Because.")
 

@@ -29,7 +29,7 @@ import sft_train
 from support.atomic import file_names
 from support.cli import run_script
 from support.errors import Stopped, UserError
-from support.history.run_file import Run, read_run
+from support.run.run_file import Run, read_run
 
 
 @pytest.fixture
@@ -145,7 +145,7 @@ def test_a_field_that_a_run_file_lacks_has_its_default(job, monkeypatch):
         tags: list[str] = field(default_factory=list)
 
     train(**job | {"max_steps": 1})
-    monkeypatch.setattr("support.history.run_file.Run", LaterRun)
+    monkeypatch.setattr("support.run.run_file.Run", LaterRun)
     assert (read_run("out").system, read_run("out").tags, read_run("out").step) == (None, [], 1)
     path = Path("out/run.json")
     path.write_text(json.dumps(json.loads(path.read_bytes()) | {"system": 5}))

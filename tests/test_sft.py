@@ -11,10 +11,10 @@ import generate
 from data_loader import build_examples, make_batch, make_example
 from sft_train import train_sft, validate
 from support.errors import UserError
-from support.history.run_file import read_run
 from support.rows.reading import read_data_file
+from support.run.processes import Engine
+from support.run.run_file import read_run
 from support.settings import TrainSettings
-from support.training.engine import Engine
 from utils import compute_log_probs, create_optimizer, learning_rate_factor
 
 
@@ -65,7 +65,7 @@ def test_accumulating_gives_the_gradients_of_one_large_batch(tmp_path, tiny, mon
         seen.append(torch.cat([weight.grad.flatten() for weight in engine.model.parameters()]))
         return seen[-1].norm().item()
 
-    monkeypatch.setattr("support.training.engine.Engine.clip_grad_norm_", record)
+    monkeypatch.setattr("support.run.processes.Engine.clip_grad_norm_", record)
     for size, accum in ((2, 1), (1, 2)):
         train_sft(data, "out", size, max_steps=1, grad_accum=accum, model=tiny, val_fraction=0)
     torch.testing.assert_close(seen[0], seen[1], atol=1e-6, rtol=1e-4)

@@ -19,9 +19,9 @@ from support.evaluation.lineup import EvaluateSettings, choose_lineup
 from support.evaluation.text_metrics import rouge_l, words
 from support.rows.reading import PROJECT, SHIPPED_DATA, SHIPPED_PAIRS, read_data_file
 from support.rows.records import DEMO_PROMPTS, Record, ask
+from support.run.data import VAL_FRACTION, is_held_out, load_data
+from support.run.editions import EARLIER_DATA, read_training_file
 from support.settings import DataSettings
-from support.training.data import VAL_FRACTION, is_held_out, load_data
-from support.training.editions import EARLIER_DATA, read_training_file
 
 ROWS, PAIRS = read_jsonl(SHIPPED_DATA), read_jsonl(SHIPPED_PAIRS)
 QUESTIONS = read_jsonl(PROJECT / "support" / "data" / "multiple_choice.jsonl")

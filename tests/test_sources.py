@@ -15,11 +15,11 @@ from sentiment_experiment import SentimentSettings
 from sft_train import train_sft
 from support import cli
 from support.errors import UserError
-from support.history.run_file import read_run
 from support.rows.reading import read_data_file, read_prompts
 from support.rows.records import ask
+from support.run.data import load_data
+from support.run.run_file import read_run
 from support.settings import DataSettings
-from support.training.data import load_data
 
 
 def rows(name, size=2):

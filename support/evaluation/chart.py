@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from support.console import excerpt, visible
-from support.drawing.curves import BLUE, GREEN, GREY, ORANGE, new_figure
 from support.evaluation.metrics import FIGURES, measured, written
+from support.run.plot import BLUE, GREEN, GREY, ORANGE, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -8,7 +8,6 @@ import torch
 
 from support.errors import UserError
 from support.fast.output_layer import last_hidden_states
-from support.history.run_file import read_run
 from support.lm.decoding import context_length
 from support.lm.devices import choose_machine
 from support.lm.models import Model, load_config, load_model
@@ -16,6 +15,7 @@ from support.lm.scalar_head import describes_scalar_head
 from support.lm.templates import Template, default_template
 from support.lm.tokenizer import read_tokenizer
 from support.rows.records import Prompt, ask
+from support.run.run_file import read_run
 from support.settings import MachineSettings
 
 _TOKENS_PER_BATCH = 2048

@@ -12,7 +12,6 @@ from support.errors import UserError
 from support.evaluation.multiple_choice import Question, read_questions
 from support.evaluation.scoring import Scorer, load_reward
 from support.evaluation.text_metrics import ENDS_WITH_EXAMPLE
-from support.history.run_file import Run, read_run
 from support.lm.decoding import context_length
 from support.lm.hub import full_name, is_local
 from support.lm.models import load_config, refuse_reward_model
@@ -22,9 +21,10 @@ from support.rows.pair_files import require_pairs
 from support.rows.reading import PROJECT, DataFile, read_data_file
 from support.rows.records import DEMO_PROMPTS, Prompt, Record, ask, with_system
 from support.rows.sources import full_path
+from support.run.data import MAX_LENGTH, check_characters
+from support.run.inheriting import for_another_file, inherit
+from support.run.run_file import Run, read_run
 from support.settings import SFT_DIR, STAGES, DataSettings, MachineSettings
-from support.training.data import MAX_LENGTH, check_characters
-from support.training.inheriting import for_another_file, inherit
 
 GENERAL_TEXT = PROJECT / "support" / "data" / "general_text.jsonl"
 

@@ -11,14 +11,14 @@ import jinja2
 
 from support.commands import command
 from support.console import count, excerpt, heading, say, show_table, visible, warn
-from support.drawing.curves import plot_run
 from support.evaluation.chart import plot_comparison
 from support.evaluation.comparison import Measured, RankedPair
 from support.evaluation.metrics import FIGURES, Estimate, measured, written
 from support.evaluation.text_metrics import ENDS_WITH_EXAMPLE
-from support.history.run_file import read_metrics
 from support.lm.tokenizer import Tokenizer
 from support.rows.records import DEMO_PROMPTS, prompt_text
+from support.run.plot import plot_run
+from support.run.run_file import read_metrics
 
 REPLIES_SHOWN = 15
 PAIRS_SHOWN = 4  # of the best ranked, and of the worst

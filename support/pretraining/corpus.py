@@ -13,9 +13,6 @@ import numpy as np
 
 from support.console import count, excerpt, heading, say
 from support.errors import UserError
-from support.history.overwriting import check_output_dir
-from support.history.recipe import fingerprint
-from support.history.run_file import Run, read_run
 from support.lm.templates import Template
 from support.lm.tokenizer import Tokenizer, character_tokenizer, read_tokenizer
 from support.pretraining.settings import TextSettings, with_defaults
@@ -25,9 +22,12 @@ from support.rows.files import is_table
 from support.rows.reading import DataFile
 from support.rows.records import Record, prompt_text
 from support.rows.sources import ROW_TYPES
+from support.run.data import Prepared, check_characters, split_rows
+from support.run.editions import read_training_file
+from support.run.overwriting import check_output_dir
+from support.run.recipe import fingerprint
+from support.run.run_file import Run, read_run
 from support.settings import GPT2
-from support.training.data import Prepared, check_characters, split_rows
-from support.training.editions import read_training_file
 
 ROW_FILES = ROW_TYPES
 _TOKEN_FILE = re.compile(r"tokens-[0-9a-f]{16}\.bin")

@@ -8,8 +8,8 @@ from support.errors import UserError
 from support.pretraining.gpt_files import read_sizes
 from support.rows.reading import SHIPPED_DATA, find_data
 from support.rows.sources import full_path
+from support.run.data import VAL_FRACTION
 from support.settings import PRETRAIN_DIR, TrainSettings, flag
-from support.training.data import VAL_FRACTION
 
 _USUAL_SIZES = {"n_layer": 4, "n_head": 4, "n_embd": 128, "block_size": 64}
 

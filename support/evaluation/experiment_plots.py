@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from support.console import visible
-from support.drawing.curves import BLUE, GREEN, GREY, ORANGE, new_figure
+from support.run.plot import BLUE, GREEN, GREY, ORANGE, new_figure
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,9 +11,9 @@ from typing import Any
 
 from support.console import only_a_note, progress_bar, say, warn
 from support.errors import UserError
-from support.history.run_file import held_out_losses
+from support.run.processes import Engine
+from support.run.run_file import held_out_losses
 from support.settings import flag_values
-from support.training.engine import Engine
 
 
 class RunLog:

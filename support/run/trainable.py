@@ -16,8 +16,8 @@ from support.lm.devices import CPU
 from support.lm.lora import add_adapters, merge_adapters
 from support.lm.models import Model, already_quantized, load_config, load_model
 from support.lm.scalar_head import describes_scalar_head
-from support.training.data import Data, Prepared
-from support.training.engine import Engine
+from support.run.data import Data, Prepared
+from support.run.processes import Engine
 
 
 def load_trainable(data: Data[Any], engine: Engine, scalar_head: bool = False) -> Model:

@@ -16,20 +16,20 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from support.atomic import DRAFT, file_names, finished_files, move_finished_run_up, sync, writing_to
 from support.console import only_a_note, say
-from support.drawing.curves import plot_run
 from support.errors import Stopped, UserError
-from support.history.overwriting import check_output_dir, sole_use
-from support.history.run_file import Run
 from support.lm.hub import full_name
 from support.lm.models import Model, load_config, load_model, save_model
 from support.lm.scalar_head import describes_scalar_head
+from support.run.data import Prepared
+from support.run.log import RunLog
+from support.run.overwriting import check_output_dir, sole_use
+from support.run.plot import plot_run
+from support.run.processes import Engine
+from support.run.run_file import Run
+from support.run.saves import Saves
+from support.run.signals import deferred_signals
+from support.run.trainable import whole_model
 from support.settings import TrainSettings, flag_values
-from support.training.data import Prepared
-from support.training.engine import Engine
-from support.training.metrics_log import RunLog
-from support.training.resume import Saves
-from support.training.signals import deferred_signals
-from support.training.trainable import whole_model
 
 Step = TypeVar("Step")
 _Read = TypeVar("_Read", bound=Prepared[Any], covariant=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from support.errors import UserError
-from support.history.run_file import held_out_losses, parse_run, read_metrics
+from support.run.run_file import held_out_losses, parse_run, read_metrics
 
 
 @dataclass

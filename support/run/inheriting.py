@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 from support.console import say
 from support.errors import UserError
-from support.history.run_file import Run
 from support.rows.names import CHOSEN, QUESTION, REJECTED, REPLY, TURNS, plain_key, recognised
 from support.rows.reading import SHIPPED_DATA, Source, data_paths, find_data, first_keys
 from support.rows.sources import full_path, is_there
+from support.run.editions import EARLIER_DATA, shipped_edition
+from support.run.run_file import Run
 from support.settings import DataSettings, flag
-from support.training.editions import EARLIER_DATA, shipped_edition
 
 Settings = TypeVar("Settings", bound=DataSettings)
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from support.console import visible
-from support.history.run_file import Run
+from support.run.run_file import Run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

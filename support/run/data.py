@@ -6,8 +6,6 @@ from typing import Generic, TypeVar
 
 from support.console import count, say, warn
 from support.errors import UserError
-from support.history.recipe import began_before, fingerprint
-from support.history.run_file import Run, read_run
 from support.lm.decoding import context_length
 from support.lm.models import load_config
 from support.lm.template_check import check_against_model
@@ -16,9 +14,11 @@ from support.lm.tokenizer import Tokenizer, read_tokenizer
 from support.rows.reading import SHIPPED_DATA, DataFile, find_data, read_data_file
 from support.rows.records import DEMO_PROMPTS, Prompt, Record, ask, prompt_text, with_system
 from support.rows.sources import full_path
+from support.run.editions import read_training_file
+from support.run.inheriting import for_another_file, inherit
+from support.run.recipe import began_before, fingerprint
+from support.run.run_file import Run, read_run
 from support.settings import DataSettings
-from support.training.editions import read_training_file
-from support.training.inheriting import for_another_file, inherit
 
 MAX_LENGTH = 256
 VAL_FRACTION = 0.1

@@ -9,8 +9,8 @@ from filelock import FileLock, Timeout
 
 from support.atomic import files_of_run, move_finished_run_up
 from support.errors import UserError
-from support.history.run_file import read_run_file
 from support.lm.hub import full_name
+from support.run.run_file import read_run_file
 
 # What a run may write. Found in a folder, and not listed in its run.json, they are someone else's.
 _OUR_NAMES = (

@@ -7,12 +7,12 @@ from types import UnionType
 from typing import Any, get_args, get_origin
 
 from support.errors import UserError
-from support.history.recipe import fingerprint
 from support.lm.hub import is_local, model_folder
-from support.released import ROLES
+from support.run.recipe import fingerprint
 from support.settings import SFT_DIR, STAGES, TemplateName
 
 FORMAT_VERSION = 1
+ROLES = {"pretrain": (True, False), "dpo": (False, True)}
 
 
 @dataclass

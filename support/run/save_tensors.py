@@ -13,7 +13,7 @@ from torch import Tensor
 from support.errors import UserError, first_line, is_out_of_memory
 from support.lm.models import save_description
 from support.lm.templates import Template
-from support.training.engine import Engine
+from support.run.processes import Engine
 
 _FORCED = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
 

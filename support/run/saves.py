@@ -20,20 +20,20 @@ from torch.optim.lr_scheduler import LambdaLR
 from support.atomic import DRAFT, check_room, discard, move_finished_run_up, seal, writing_to
 from support.console import only_a_note, say, warn
 from support.errors import Stopped, UserError
-from support.history.recipe import (
+from support.lm.hub import full_name, weights_fingerprint
+from support.run.data import Prepared
+from support.run.log import RunLog
+from support.run.processes import Engine
+from support.run.recipe import (
     Recipe,
     brought_up_to_date,
     describe_changes,
     fingerprint,
     make_recipe,
 )
-from support.history.run_file import read_run_file
-from support.lm.hub import full_name, weights_fingerprint
-from support.training.data import Prepared
-from support.training.engine import Engine
-from support.training.metrics_log import RunLog
-from support.training.resume_tensors import read_state, write_state
-from support.training.signals import deferred_signals
+from support.run.run_file import read_run_file
+from support.run.save_tensors import read_state, write_state
+from support.run.signals import deferred_signals
 
 FORMAT_VERSION = 1
 _UNFINISHED = "unfinished"  # a file among the saves of a run that is still under way

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from support.console import say
-from support.history.recipe import stored_recipes
 from support.rows.reading import PROJECT, SHIPPED_DATA, DataFile, data_paths, read_data_file
 from support.rows.sources import full_path
+from support.run.recipe import stored_recipes
 from support.settings import DataSettings
 
 EARLIER_DATA = PROJECT / "support" / "data" / "training_data_239a786.jsonl"

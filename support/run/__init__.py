@@ -1,0 +1,1 @@
+"""What surrounds a training loop, and what its folder holds."""

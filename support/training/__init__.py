@@ -1,1 +1,0 @@
-"""What surrounds a training loop."""
