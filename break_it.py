@@ -14,23 +14,24 @@ from typing import Any, Literal, get_args
 
 import torch
 import tyro
+from pydantic import PositiveInt
 from torch import Tensor
 
-from data_loader import Batch, build_examples, collate_fn, in_groups, plan_steps
+from data_loader import Batch, Example, build_examples, collate_fn, in_groups, plan_steps
 from dpo_pairs import Pair, build_pairs
 from dpo_train import DPOSettings, dpo_loss, reply_log_probs
-from sft_train import SFTSettings, validate
+from sft_train import batch_loss
 from support.atomic import check_room
 from support.cli import run_script
 from support.console import excerpt, heading, progress_bar, say, show_table, warn
 from support.errors import UserError
 from support.evaluation.experiment_plots import plot_curves
+from support.lm.devices import Machine, set_up_machine
 from support.lm.models import Model, load_model
 from support.rows.reading import SHIPPED_DATA, SHIPPED_PAIRS
 from support.rows.records import DEMO_PROMPTS, IGNORE, ask
 from support.run.data import Data, load_data
-from support.run.processes import Engine
-from support.settings import GPT2, MachineSettings
+from support.settings import GPT2, MachineSettings, TrainSettings
 from utils import Sampling, compute_token_log_probs, create_optimizer, generate_replies
 
 Mistake = Literal[
@@ -38,15 +39,15 @@ Mistake = Literal[
 ]
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class BreakSettings(MachineSettings):
     mistakes: tyro.conf.Positional[list[Mistake]] = field(default_factory=list)
     """The mistakes to make. By default all."""
     model: str = GPT2
     """The model to start from."""
-    max_steps: int = 30
+    max_steps: PositiveInt = 30
     """Steps of each SFT run. Each DPO run takes half as many."""
-    max_rows: int = 32
+    max_rows: PositiveInt = 32
     """Held-out prompts to answer, and pairs to rank."""
     output_dir: Path = Path("reports")
     """Where the plot goes."""
@@ -88,12 +89,13 @@ SFT_MISTAKES: dict[str, Callable[[Batch, int], Tensor]] = {
 HIGH_RATE = 1e-3  # a usual rate for LoRA's SFT, and a hundred times DPO's
 
 
-def descend(model: Model, steps: list[Any], settings: Any, loss_of: Callable) -> list[float]:
+def descend(model: Model, items: list[Any], settings: Any, loss_of: Callable) -> list[float]:
     """The training loop with nothing around it. Returns each step's loss."""
-    optimizer, scheduler = create_optimizer(model, len(steps), settings)
+    steps = plan_steps(items, settings.batch_size, 1, settings.max_steps, settings.seed)
+    optimizer, scheduler = create_optimizer(model, len(steps), **settings.optimizer_options)
     losses = []
     with progress_bar() as bar:
-        for [batch] in bar.track(steps, description="Training"):
+        for batch in bar.track(steps, description="Training"):
             loss = loss_of(batch)
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), settings.grad_clip)
@@ -104,42 +106,45 @@ def descend(model: Model, steps: list[Any], settings: Any, loss_of: Callable) ->
     return losses
 
 
-def run_sft(model: Model, mistake: str, data: Data[SFTSettings], engine: Engine) -> list[float]:
+def run_sft(model: Model, mistake: str, data: Data, machine: Machine) -> list[float]:
     pad_id = data.template.tokenizer.eot_token
 
     def loss_of(examples: list[Any]) -> Tensor:
         batch = collate_fn([example.shifted() for example in examples], pad_id)
         if mistake in SFT_MISTAKES:
             batch["labels"] = SFT_MISTAKES[mistake](batch, pad_id)
-        with engine.autocast():
+        with machine.autocast():
             log_probs = compute_token_log_probs(model, **batch)
         return -log_probs.sum() / int((batch["labels"] != IGNORE).sum())
 
-    steps = plan_steps(build_examples(data.train, data.template, data.max_length), data.settings)
-    return descend(model, steps, data.settings, loss_of)
+    examples = build_examples(data.train, data.template, data.settings.max_length)
+    return descend(model, examples, data.settings, loss_of)
 
 
 def run_dpo(
-    policy: Model, reference: Model, mistake: str, data: Data[DPOSettings], engine: Engine
+    policy: Model, reference: Model, mistake: str, data: Data, machine: Machine
 ) -> list[float]:
     def loss_of(pairs: list[Pair]) -> Tensor:
-        with torch.no_grad():
-            before = reply_log_probs(reference, pairs, engine)
-        now = reply_log_probs(policy, pairs, engine)
+        with torch.no_grad(), machine.autocast():
+            before = reply_log_probs(reference, pairs)
+        with machine.autocast():
+            now = reply_log_probs(policy, pairs)
         return dpo_loss(now[0], now[1], before[0], before[1])[0]
 
-    settings = replace(data.settings, learning_rate=HIGH_RATE if mistake == "high-rate" else None)
-    steps = plan_steps(build_pairs(data.train, data.template, data.max_length), settings)
+    settings = data.settings
+    if mistake == "high-rate":
+        settings = replace(settings, learning_rate=HIGH_RATE)
+    pairs = build_pairs(data.train, data.template, settings.max_length)
     policy.train(mistake == "dropout")  # model.train() is habit, and it turns dropout on
-    losses = descend(policy, steps, settings, loss_of)
+    losses = descend(policy, pairs, settings, loss_of)
     policy.eval()
     return losses
 
 
-def try_out(model: Model, name: str, data: Data[Any], rows: int, engine: Engine) -> str:
+def try_out(model: Model, name: str, data: Data, rows: int, machine: Machine) -> str:
     """Shows one greedy reply. Returns the share of held-out replies that stop."""
     prompts = [ask(DEMO_PROMPTS[1]), *(record.prompt for record in data.held_out[:rows])]
-    with engine.autocast():
+    with machine.autocast():
         shown, *replies = generate_replies(
             model, data.template, prompts, Sampling(max_new_tokens=64)
         )
@@ -149,49 +154,59 @@ def try_out(model: Model, name: str, data: Data[Any], rows: int, engine: Engine)
 
 
 @torch.no_grad()
-def held_out_log_probs(model: Model, data: Data[Any], rows: int, engine: Engine) -> Tensor:
-    pairs = build_pairs(data.held_out[:rows], data.template, data.max_length)
+def held_out_log_probs(model: Model, data: Data, rows: int, machine: Machine) -> Tensor:
+    pairs = build_pairs(data.held_out[:rows], data.template, data.settings.max_length)
     if not pairs:
         raise UserError("No held-out pair fits this model's context. Choose another --model.")
-    return torch.cat([reply_log_probs(model, part, engine) for part in in_groups(pairs, 8)], dim=1)
+    with machine.autocast():
+        return torch.cat([reply_log_probs(model, part) for part in in_groups(pairs, 8)], dim=1)
+
+
+@torch.no_grad()
+def held_out_loss(model: Model, examples: list[Example], machine: Machine) -> float:
+    """With the right labels."""
+    batches = in_groups(examples, 8)
+    with machine.autocast():
+        losses = [batch_loss(model, batch)[0].item() for batch in batches]
+    return fmean(losses, [sum(example.learned_tokens for example in batch) for batch in batches])
 
 
 def main(settings: BreakSettings) -> None:
     mistakes, rows = settings.mistakes or get_args(Mistake), settings.max_rows
     check_room(settings.output_dir, files=["break_it.png"])
-    sft = SFTSettings(data=SHIPPED_DATA, max_steps=settings.max_steps, warmup_steps=3)
+    sft = TrainSettings(data=(SHIPPED_DATA,), max_steps=settings.max_steps, warmup_steps=3)
     data = load_data(replace(sft, seed=settings.seed), settings.model)
-    engine = Engine(replace(sft, device=settings.device, precision=settings.precision))
-    held_out = build_examples(data.held_out, data.template, data.max_length)
+    machine = set_up_machine(settings)
+    held_out = build_examples(data.held_out, data.template, data.settings.max_length)
     curves: dict[str, dict[str, list[float]]] = {"SFT": {}}
 
     heading(f"SFT. Each run then answers: {DEMO_PROMPTS[1]}")
     table = []
     for name in [*(name for name in SFT_MISTAKES if name in mistakes), "right"]:
-        model = load_model(settings.model, data.template, engine.machine, quiet=True)
-        losses = curves["SFT"][name] = run_sft(model, name, data, engine)
-        figures = losses[0], fmean(losses[-5:]), validate(model, held_out, engine)["loss"]
-        stops = try_out(model, name, data, rows, engine)
+        model = load_model(settings.model, data.template, machine, quiet=True)
+        losses = curves["SFT"][name] = run_sft(model, name, data, machine)
+        figures = losses[0], fmean(losses[-5:]), held_out_loss(model, held_out, machine)
+        stops = try_out(model, name, data, rows, machine)
         table.append([name, *(f"{figure:.2f}" for figure in figures), stops])
     show_table(["run", "first loss", "last losses", "true held-out loss", "stops"], table)
 
     if chosen := [name for name in ("dropout", "high-rate") if name in mistakes]:
         heading("DPO, from the right SFT run")
-        dpo = DPOSettings(data=SHIPPED_PAIRS, max_steps=max(settings.max_steps // 2, 1))
+        dpo = DPOSettings(data=(SHIPPED_PAIRS,), max_steps=max(settings.max_steps // 2, 1))
         dpo = replace(dpo, seed=settings.seed, template=data.template.name)
         pairs = load_data(dpo, settings.model, keep_template=True)
         if "dropout" in chosen and not any(getattr(layer, "p", 0) for layer in model.modules()):
             warn("this model has no dropout, so that run will equal the right one.")
-        before = held_out_log_probs(model, pairs, rows, engine)  # [2, pairs]
+        before = held_out_log_probs(model, pairs, rows, machine)  # [2, pairs]
         curves["DPO"], table = {}, []
         for name in [*chosen, "right"]:
             policy = deepcopy(model)
-            losses = curves["DPO"][name] = run_dpo(policy, model, name, pairs, engine)
-            gain = held_out_log_probs(policy, pairs, rows, engine) - before
+            losses = curves["DPO"][name] = run_dpo(policy, model, name, pairs, machine)
+            gain = held_out_log_probs(policy, pairs, rows, machine) - before
             ranked = f"{(gain[0] > gain[1]).float().mean():.0%}"
             row = [name, f"{losses[0]:.3f}", f"{fmean(losses[-5:]):.3f}", ranked]
             table.append(
-                [*row, f"{gain[0].mean():+.1f}", try_out(policy, name, data, rows, engine)]
+                [*row, f"{gain[0].mean():+.1f}", try_out(policy, name, data, rows, machine)]
             )
         show_table(["run", "first loss", "last losses", "ranked", "log p(chosen)", "stops"], table)
 

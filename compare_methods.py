@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+
 from data_loader import in_groups, make_example
 from dpo_train import train_dpo
 from evaluate import score
@@ -30,29 +32,29 @@ from support.lm.devices import Machine, set_up_machine
 from support.lm.models import Model, load_model
 from support.rows.records import IGNORE, Record
 from support.run.data import Data, load_data
-from support.settings import SFT_DIR, DataSettings, MachineSettings
+from support.settings import SFT_DIR, DataSettings, MachineSettings, RewardName, TwoOrMore
 from utils import Sampling, generate_tokens
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class MethodSettings(MachineSettings):
     model: str = str(SFT_DIR)
     """The model to start from, which is also the reference."""
-    reward: str = "one-sentence"
+    reward: RewardName = "one-sentence"
     """What a good reply is: a name in rewards.py, FILE.py:FUNCTION, or a reward model's folder."""
     output_dir: Path = Path("reports/methods")
     """Where the models and the results go."""
-    num_samples: int = 16
+    num_samples: TwoOrMore = 16
     """The largest n of best-of-n. Each power of two up to it is measured."""
-    dpo_betas: tuple[float, ...] = (0.3,)
+    dpo_betas: tuple[PositiveFloat, ...] = (0.3,)
     """Train one DPO model for each."""
-    grpo_betas: tuple[float, ...] = (0.0, 0.2)
+    grpo_betas: tuple[NonNegativeFloat, ...] = (0.0, 0.2)
     """Train one GRPO model for each."""
-    max_steps: int | None = None
+    max_steps: PositiveInt | None = None
     """Optimizer steps of every run. By default each script's own."""
-    max_rows: int = 100
+    max_rows: PositiveInt = 100
     """Most held-out prompts to measure on."""
-    max_new_tokens: int = 48
+    max_new_tokens: PositiveInt = 48
     """Cut a reply off after this many tokens."""
 
 
@@ -72,17 +74,18 @@ def _best_of_n_kl(n: int) -> float:
 
 class _Judge:
     def __init__(
-        self, settings: MethodSettings, data: Data[Any], reward: Scorer, machine: Machine
+        self, settings: MethodSettings, data: Data, reward: Scorer, machine: Machine
     ) -> None:
         self.settings, self.reward, self.machine = settings, reward, machine
         self.template = data.template
         self.rows: list[Record] = sorted(data.held_out, key=lambda row: row.key[::-1])
         del self.rows[settings.max_rows :]
-        room = min(settings.max_new_tokens, data.max_length // 2)
+        room = min(settings.max_new_tokens, data.settings.max_length // 2)
         self.sampling = Sampling(max_new_tokens=room, temperature=1.0)
         encoded = (data.template.encode_prompt(row.prompt) for row in self.rows)
         self.prompts = [
-            self.sampling.fit_prompt(ids, data.max_length, data.template.bos) for ids in encoded
+            self.sampling.fit_prompt(ids, data.settings.max_length, data.template.bos)
+            for ids in encoded
         ]
 
     def sample(self, model: Model, number: int) -> _Round:
@@ -136,10 +139,6 @@ class _Judge:
 
 
 def main(settings: MethodSettings) -> None:
-    if not all(0 < beta < math.inf for beta in settings.dpo_betas):
-        raise UserError(f"--dpo-betas is {settings.dpo_betas}. Make each above 0.")
-    if not all(0 <= beta < math.inf for beta in settings.grpo_betas):
-        raise UserError(f"--grpo-betas is {settings.grpo_betas}. Make each 0 or more.")
     machine, folder = set_up_machine(settings), settings.output_dir
     reward = load_reward(settings.reward, REWARDS, settings)
     data = load_data(DataSettings(), settings.model, keep_template=True, needs_reply=False)

@@ -20,7 +20,7 @@ from support.run.summary import Summary, read_summary
 from support.settings import SFT_DIR
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class CompareSettings:
     runs: tyro.conf.Positional[list[Path]] = field(default_factory=list)
     """Folders that a training script wrote. Or folders of those; by default, checkpoints."""

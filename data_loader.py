@@ -15,13 +15,14 @@ import math
 import random
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import torch
+from pydantic import PositiveInt
 from tiktoken import Encoding
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -37,7 +38,7 @@ from support.lm.tokenizer import Tokenizer, as_tokenizer
 from support.rows.reading import read_data_file
 from support.rows.records import IGNORE, Record
 from support.run import data_report
-from support.run.data import MAX_LENGTH, load_data
+from support.run.data import MAX_LENGTH, read_and_split
 from support.settings import GPT2, DataSettings, TemplateName, TrainSettings
 
 Batch = dict[str, Tensor]
@@ -56,6 +57,11 @@ class Example(NamedTuple):
     @property
     def learned_tokens(self) -> int:
         return len(self.labels) - self.labels.count(IGNORE)
+
+    @property
+    def weight(self) -> int:
+        """Every learned token of a step counts the same, however its batches are divided."""
+        return self.learned_tokens
 
 
 def make_example(input_ids: list[int], labels: list[int]) -> Example:
@@ -149,21 +155,17 @@ def in_groups(items: Sequence[Item], size: int) -> list[list[Item]]:
 
 
 def plan_steps(
-    items: Sequence[Item], settings: TrainSettings, processes: int = 1
-) -> list[list[list[Item]]]:
-    """The whole run in advance: its optimizer steps, each a list of batches of items."""
-    per_step = settings.batch_size * settings.grad_accum * processes
-    total = settings.max_steps or math.ceil(settings.num_epochs * math.ceil(len(items) / per_step))
-    shuffler = random.Random(settings.seed)
+    items: Sequence[Item], step_size: int, epochs: float, max_steps: int | None, seed: int
+) -> list[list[Item]]:
+    """The whole run in advance: the items of each optimizer step, shuffled anew every epoch."""
+    if not items:
+        raise UserError("There is nothing to train on. Check --data.")
+    total = max_steps or math.ceil(epochs * math.ceil(len(items) / step_size))
+    shuffler = random.Random(seed)
     steps: list[list[Item]] = []
     while len(steps) < total:
-        steps += in_groups(shuffler.sample(items, len(items)), per_step)  # one epoch
-    return [in_groups(step, settings.batch_size) for step in steps[:total]]
-
-
-def numbered(steps: Sequence[Item], first_step: int = 1) -> Iterator[tuple[int, Item]]:
-    """enumerate(steps, start=1), from `first_step` on."""
-    return ((number, steps[number - 1]) for number in range(first_step, len(steps) + 1))
+        steps += in_groups(shuffler.sample(items, len(items)), step_size)
+    return steps[:total]
 
 
 class JSONLDataset(Dataset[tuple[Tensor, Tensor]]):
@@ -202,19 +204,19 @@ def create_dataloader(
     return DataLoader(dataset, batch_size=batch_size, shuffle=shuffle, collate_fn=collate)
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class LoaderSettings(DataSettings):
     model: str = GPT2
     """The model whose tokenizer and template to use: a Hugging Face name or a folder."""
-    row: int = 1
+    row: PositiveInt = 1
     """The row to show, counted from 1."""
     export: Path | None = None
     """Write every example to this file, as unshifted input_ids and labels."""
 
 
 def main(settings: LoaderSettings) -> None:
-    data = load_data(settings, settings.model)
-    records, tokenizer = data.file.records, data.template.tokenizer
+    data, file = read_and_split(settings, settings.model)
+    records, tokenizer, max_length = file.records, data.template.tokenizer, data.settings.max_length
     if settings.row > len(records):
         raise UserError(f"--row is {settings.row}, but there are {len(records)}. Lower it.")
 
@@ -223,7 +225,7 @@ def main(settings: LoaderSettings) -> None:
     for record in records:
         ids, labels = tokenize(record, data.template)
         lengths.append(len(ids))
-        rows.append(fit(record, ids, labels, data.max_length, cuts, data.template.bos))
+        rows.append(fit(record, ids, labels, max_length, cuts, data.template.bos))
     examples = [example for row in rows for example in row]
 
     heading(f"Row {settings.row} as tokens. Those in [brackets] are learned.")
@@ -236,13 +238,11 @@ def main(settings: LoaderSettings) -> None:
 
     heading(f"The whole file: {count(len(examples), 'example')}")
     data_report.show_lengths(lengths, sum(example.learned_tokens for example in examples))
-    say(
-        f"Cut at --max-length {data.max_length}: prompts {cuts['prompt']}, replies {cuts['reply']}."
-    )
-    data_report.report_cuts(cuts, data.max_length)
+    say(f"Cut at --max-length {max_length}: prompts {cuts['prompt']}, replies {cuts['reply']}.")
+    data_report.report_cuts(cuts, max_length)
     data_report.show_oddities(records, tokenizer)
     if settings.export:
-        data_report.export(examples, settings.export, *data.file.files)
+        data_report.export(examples, settings.export, file.files)
     say(f"\nNext: {command('sft_train.py')}" + ", with the same data flags" * bool(settings.data))
 
 

@@ -9,66 +9,48 @@ so that is all they can teach.
 import math
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
+from pydantic import PositiveInt
 from tiktoken import Encoding
 
 from data_loader import Example, make_example, prompt_overflow
-from rewards import REWARDS
 from support.console import count, say, warn
 from support.errors import UserError
 from support.evaluation.baselines import length_baseline
-from support.evaluation.scoring import (
-    Scorer,
-    load_reward,
-    report_yield,
-    too_few_pairs,
-    without_ties,
-)
+from support.evaluation.scoring import Scorer, report_yield, too_few_pairs, without_ties
 from support.evaluation.text_metrics import repetition, words
 from support.lm.models import Model
 from support.lm.templates import Template
 from support.lm.tokenizer import Tokenizer, as_tokenizer
 from support.rows.pair_files import write_pairs
-from support.rows.records import IGNORE, Prompt, Record, prompt_text
-from support.run.data import Data
-from support.run.run import Job
-from support.settings import TrainSettings
+from support.rows.records import IGNORE, Record, prompt_text
+from support.run.run import Run
+from support.settings import RewardName, TrainSettings, TwoOrMore
 from utils import Sampling, generate_replies, generate_tokens
 
-PairSource = Literal["reward", "temperature", "data", "best-of-n"]
-Sides = list[tuple[list[int], list[int]]]
+Sides = list[tuple[list[int], list[int]]]  # for each prompt, the chosen and the rejected ids
 
-CAREFUL = Sampling(temperature=0.7, top_k=40)  # the chosen side
-WILD = Sampling(temperature=1.5, top_k=50)  # the rejected side
+CAREFUL = Sampling(temperature=0.7, top_k=40)
+WILD = Sampling(temperature=1.5, top_k=50)
 ORDINARY = Sampling(temperature=1.0, top_k=50)
-_NO_REPEATS = load_reward(None, REWARDS)
 
 
-def score_reply(prompt: str, reply: str) -> float:
-    """How good a reply is, for --pairs-from best-of-n without a --reward.
-
-    It likes a reply that takes up the question's words and does not repeat itself.
-    """
-    asked = set(words(prompt))
-    return len(asked & set(words(reply))) / max(len(asked), 1) - 2 * repetition(reply)
-
-
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class PairSettings(TrainSettings):
-    pairs_from: PairSource | None = None
+    pairs_from: Literal["reward", "temperature", "data", "best-of-n"] | None = None
     """Make pairs from the prompts: a better sample against the greedy reply (reward), careful
     against wild samples (temperature), the file's reply against a sample (data), or best against
     worst sample (best-of-n). By default the file's own pairs if it has any, else reward."""
-    reward: str | None = None
+    reward: RewardName | None = None
     """What a good reply is: a name in rewards.py, FILE.py:FUNCTION, or a reward model's folder. By
-    default no-repeats."""
-    num_pairs: int = 200
+    default no-repeats for pairs by reward, else none."""
+    num_pairs: PositiveInt = 200
     """Most training prompts to make a pair for. Some held-out prompts get one too."""
-    num_samples: int = 4
+    num_samples: TwoOrMore = 4
     """Most samples for one prompt."""
-    max_new_tokens: int = 64
+    max_new_tokens: PositiveInt = 64
     """Cut a sampled reply off after this many tokens."""
 
     def __post_init__(self) -> None:
@@ -76,104 +58,53 @@ class PairSettings(TrainSettings):
         if self.reward and self.pairs_from == "temperature":
             raise UserError("temperature pairs are not scored. Drop --reward, or --pairs-from.")
 
+    def dependent_defaults(self, rows: Sequence[Record]) -> dict[str, Any]:
+        has_pairs = rows[0].rejected is not None and not self.reward
+        source = self.pairs_from or (None if has_pairs else "reward")
+        reward = "no-repeats" if source == "reward" else None
+        return super().dependent_defaults(rows) | {"pairs_from": source, "reward": reward}
 
-@dataclass
+
+@dataclass(eq=False)
 class Pair:
     record: Record
     chosen: Example
     rejected: Example
-    reference_logps: list[float] | None = None  # of the chosen and the rejected reply
+    reference_logps: list[float] = field(default_factory=list)  # of the chosen and the rejected
 
 
-def collect_pairs(
-    model: Model, job: Job[Data[PairSettings]], reward: Scorer | None = None
-) -> tuple[list[Pair], list[Pair]]:
-    """The training and the held-out pairs, which are also saved in the run's folder to look at."""
-    data, folder = job.data, job.folder
-    train, held_out = data.train, data.held_out
-    if data.settings.pairs_from or data.settings.reward or train[0].rejected is None:
-        if train[0].rejected is not None:
-            warn("the file's rejected replies are not used, since pairs are made afresh.")
-        train, held_out = make_own_pairs(model, job, reward)
-    pairs = build_pairs(train, data.template, data.max_length)
-    held_out_pairs = build_pairs(held_out, data.template, data.max_length, "held-out pair")
-    if not pairs:
-        raise UserError(f"No pair from {data.file.path} has two different replies. Use other data.")
-    if job.engine.is_main:
-        write_pairs((pair.record for pair in pairs), folder / "pairs.jsonl")
-        write_pairs((pair.record for pair in held_out_pairs), folder / "held_out_pairs.jsonl")
-    # If one side is nearly always the longer, DPO can learn length in place of your preference.
-    rule, scores = length_baseline(
-        [pair.chosen.learned_tokens for pair in pairs],
-        [pair.rejected.learned_tokens for pair in pairs],
-    )
-    say(
-        f"{count(len(pairs), 'pair')} to train on, {len(held_out_pairs):,} held out. "
-        f'"{rule.capitalize()}" scores {sum(scores) / len(scores):.0%}.'
-    )
-    return pairs, held_out_pairs
+@dataclass(frozen=True)
+class Sampler:
+    """A model, and all that a source of pairs needs in order to make it answer some prompts."""
+
+    model: Model
+    template: Template
+    max_new_tokens: int
+    seeds: Sequence[int | None]  # one for each sample that a prompt may get
+
+    def replies(self, records: Sequence[Record], sampling: Sampling, turn: int) -> list[list[int]]:
+        prompts = [record.prompt for record in records]
+        sampling = replace(sampling, max_new_tokens=self.max_new_tokens)
+        return generate_replies(self.model, self.template, prompts, sampling, self.seeds[turn])
 
 
-def make_own_pairs(
-    model: Model, job: Job[Data[PairSettings]], reward: Scorer | None = None
-) -> tuple[list[Record], list[Record]]:
-    """Pairs for some training prompts and some held-out ones. Fills in settings.pairs_from."""
-    data, engine, settings = job.data, job.engine, job.settings
-    reward, wanted = reward or load_reward(settings.reward, REWARDS, settings), settings.num_pairs
-    if settings.max_steps:  # no more than the run will reach
-        per_step = settings.batch_size * settings.grad_accum * engine.processes
-        wanted = min(wanted, settings.max_steps * per_step)
-    was_asked_for = bool(settings.pairs_from or settings.reward)
-    # A save that holds "sampled" pairs goes on with them.
-    usual: PairSource = "temperature" if job.saves.remembers("sampled") else "reward"
-    source = settings.pairs_from = settings.pairs_from or usual
-    train = pick_prompts(data.train, wanted, settings.seed)
-    held_out = pick_prompts(data.held_out, (wanted + 1) // 2, settings.seed)
-    held_out = held_out[: (wanted + 3) // 4] if source == "reward" else held_out
-
-    def sample() -> Sides:
-        say(f"Sampling pairs ({source}) for {len(train)} + {len(held_out)} held-out prompts ...")
-        with engine.autocast():
-            return sample_sides(
-                model.to(engine.machine.device),  # one that is to be sharded is not there yet
-                data.template,
-                train + held_out,
-                source,
-                max_new_tokens=settings.max_new_tokens,
-                num_samples=settings.num_samples,
-                seed=settings.seed,
-                reward=reward if settings.reward else None,
-            )
-
-    sides = job.saves.remember("by reward" if source == "reward" else "sampled", sample)
-    parts = [(train, sides[: len(train)]), (held_out, sides[len(train) :])]
-    if source == "reward" or settings.reward:  # equal sides then mean that nothing scored higher
-        if problem := too_few_pairs(*parts[0], data.template, reward):
-            if was_asked_for:
-                raise UserError(problem)
-            warn("this model gives too few pairs by no-repeats. Using temperature pairs.")
-            settings.pairs_from = "temperature"
-            return make_own_pairs(model, job)
-        report_yield(*parts[0], data.template, reward)
-        parts = [without_ties(*part) for part in parts]
-    return as_pairs(*parts[0], data.template), as_pairs(*parts[1], data.template)
+def draw_seeds(seed: int | None, samples: int) -> list[int | None]:
+    draws = random.Random(seed)
+    return [None if seed is None else draws.getrandbits(32) for _ in range(samples)]
 
 
-def _improve_on_greedy(
-    model: Model,
-    template: Template,
-    records: Sequence[Record],
-    reward: Scorer,
-    sampling: Sampling,
-    seeds: Sequence[int | None],
-) -> Sides:
-    """The best reply found, one try for each seed, and the greedy one. They may be the same."""
+# The four sources of pairs. A reward is None unless there is a --reward, which the first needs.
+
+
+def by_reward(sampler: Sampler, records: Sequence[Record], reward: Any) -> Sides:
+    """The best reply found in a few tries, against the greedy one. They may be the same."""
+    model, template, seeds = sampler.model, sampler.template, sampler.seeds
+    sampling = replace(CAREFUL, max_new_tokens=sampler.max_new_tokens)
     prompts = [template.encode_prompt(record.prompt) for record in records]
     greedy = generate_tokens(model, prompts, template.stop_ids, replace(sampling, temperature=0))
     # A pair cannot hold an empty reply, so there a sample stands in.
     if blank := [row for row, ids in enumerate(greedy) if not template.decode_reply(ids).strip()]:
-        again = [prompts[row] for row in blank]
-        samples = generate_tokens(model, again, template.stop_ids, sampling, seeds[-1])
+        samples = sampler.replies([records[row] for row in blank], CAREFUL, turn=-1)
         for row, reply in zip(blank, samples, strict=True):
             greedy[row] = reply
 
@@ -197,52 +128,114 @@ def _improve_on_greedy(
     return list(zip(best, greedy, strict=True))
 
 
+def by_temperature(sampler: Sampler, records: Sequence[Record], reward: Any = None) -> Sides:
+    """A careful sample against a wild one."""
+    careful, wild = sampler.replies(records, CAREFUL, 0), sampler.replies(records, WILD, 1)
+    return list(zip(careful, wild, strict=True))
+
+
+def from_data(sampler: Sampler, records: Sequence[Record], reward: Scorer | None) -> Sides:
+    """The row's own reply against a sample. A reward may decide otherwise."""
+    answers = [sampler.template.encode_reply(record.reply, record.prompt) for record in records]
+    samples = sampler.replies(records, ORDINARY, 0)
+    if not reward:
+        return list(zip(answers, samples, strict=True))
+    return best_and_worst(records, [answers, samples], reward, sampler.template)
+
+
+def best_of_n(sampler: Sampler, records: Sequence[Record], reward: Scorer | None) -> Sides:
+    """The best of several samples against the worst."""
+    samples = [sampler.replies(records, ORDINARY, turn) for turn in range(len(sampler.seeds))]
+    return best_and_worst(
+        records, samples, reward or Scorer("on-topic", on_topic), sampler.template
+    )
+
+
+SOURCES: dict[str, Callable[[Sampler, Sequence[Record], Scorer | None], Sides]] = {
+    "reward": by_reward,
+    "temperature": by_temperature,
+    "data": from_data,
+    "best-of-n": best_of_n,
+}
+
+
+def on_topic(prompt: str, reply: str, answer: str) -> float:
+    """It likes a reply that takes up the question's words and does not repeat itself."""
+    asked = set(words(prompt))
+    return len(asked & set(words(reply))) / max(len(asked), 1) - 2 * repetition(reply)
+
+
+def best_and_worst(
+    records: Sequence[Record], rounds: list[list[list[int]]], reward: Scorer, template: Template
+) -> Sides:
+    """Of the replies that each record got in the rounds. If all tie, the two are the same."""
+    sides = []
+    for record, *replies in zip(records, *rounds, strict=True):
+        texts = [template.decode_reply(reply, record.prompt) for reply in replies]
+        scores = reward.of_each(record, texts)
+        sides.append((replies[scores.index(max(scores))], replies[scores.index(min(scores))]))
+    return sides
+
+
+# From a source to the pairs of a run
+
+
+def collect_pairs(model: Model, reward: Scorer, run: Run) -> tuple[list[Pair], list[Pair]]:
+    """The training and the held-out pairs, which are also saved in the run's folder to look at."""
+    train, held_out = run.train_rows, run.held_out_rows
+    if run.settings.pairs_from:
+        if train[0].rejected is not None:
+            warn("the file's rejected replies are not used, since pairs are made afresh.")
+        train, held_out = make_own_pairs(model, reward if run.settings.reward else None, run)
+    pairs, held_out_pairs = build_both(train, held_out, run.template, run.settings.max_length)
+    if run.is_main:
+        write_pairs((pair.record for pair in pairs), run.folder / "pairs.jsonl")
+        write_pairs((pair.record for pair in held_out_pairs), run.folder / "held_out_pairs.jsonl")
+    # If one side is nearly always the longer, DPO can learn length in place of your preference.
+    rule, scores = length_baseline(
+        [pair.chosen.learned_tokens for pair in pairs],
+        [pair.rejected.learned_tokens for pair in pairs],
+    )
+    say(
+        f"{count(len(pairs), 'pair')} to train on, {len(held_out_pairs):,} held out. "
+        f'"{rule.capitalize()}" scores {sum(scores) / len(scores):.0%}.'
+    )
+    return pairs, held_out_pairs
+
+
+def make_own_pairs(
+    model: Model, reward: Scorer | None, run: Run
+) -> tuple[list[Record], list[Record]]:
+    """Pairs for some training prompts and some held-out ones."""
+    settings, template = run.settings, run.template
+    source, wanted = settings.pairs_from, settings.num_pairs
+    if settings.max_steps:  # no more than the run will reach
+        wanted = min(wanted, settings.max_steps * run.step_size)
+    train = pick_prompts(run.train_rows, wanted, settings.seed)
+    held_out = pick_prompts(run.held_out_rows, (wanted + 1) // 2, settings.seed)
+    held_out = held_out[: (wanted + 3) // 4] if source == "reward" else held_out
+
+    def sample() -> Sides:
+        say(f"Sampling pairs ({source}) for {len(train)} + {len(held_out)} held-out prompts ...")
+        model.to(run.machine.device)  # one that is to be sharded is not there yet
+        seeds = draw_seeds(settings.seed, settings.num_samples)
+        sampler = Sampler(model, template, settings.max_new_tokens, seeds)
+        with run.autocast():
+            return SOURCES[source](sampler, train + held_out, reward)
+
+    sides = run.remember("pairs", sample)
+    parts = [(train, sides[: len(train)]), (held_out, sides[len(train) :])]
+    if reward:  # equal sides then mean that nothing scored higher
+        if problem := too_few_pairs(*parts[0], template, reward):
+            raise UserError(problem)
+        report_yield(*parts[0], template, reward)
+        parts = [without_ties(*part) for part in parts]
+    return as_pairs(*parts[0], template), as_pairs(*parts[1], template)
+
+
 def pick_prompts(records: list[Record], wanted: int, seed: int) -> list[Record]:
     distinct = list({record.prompt: record for record in records}.values())
     return random.Random(seed).sample(distinct, min(wanted, len(distinct)))
-
-
-def sample_sides(
-    model: Model,
-    template: Template,
-    records: Sequence[Record],
-    source: PairSource = "temperature",
-    *,
-    max_new_tokens: int = PairSettings.max_new_tokens,
-    num_samples: int = PairSettings.num_samples,
-    score: Callable[[str, str], float] = score_reply,
-    seed: int | None = None,
-    reward: Scorer | None = None,
-) -> Sides:
-    """The ids of a chosen and a rejected reply to each record's prompt."""
-    prompts: list[Prompt] = [record.prompt for record in records]
-    draws = random.Random(seed)
-    seeds = [None if seed is None else draws.getrandbits(32) for _ in range(max(num_samples, 2))]
-
-    def sample(sampling: Sampling, turn: int) -> list[list[int]]:
-        sampling = replace(sampling, max_new_tokens=max_new_tokens)
-        return generate_replies(model, template, prompts, sampling, seeds[turn])
-
-    if source == "reward":
-        careful, reward = replace(CAREFUL, max_new_tokens=max_new_tokens), reward or _NO_REPEATS
-        return _improve_on_greedy(model, template, records, reward, careful, seeds)
-    if source == "temperature":
-        return list(zip(sample(CAREFUL, 0), sample(WILD, 1), strict=True))
-    if source == "data":
-        answers = [template.encode_reply(record.reply, record.prompt) for record in records]
-        candidates = [answers, sample(ORDINARY, 0)]
-        if not reward:
-            return list(zip(*candidates, strict=True))
-    else:
-        candidates = [sample(ORDINARY, turn) for turn in range(num_samples)]
-    sides = []
-    for record, *replies in zip(records, *candidates, strict=True):
-        texts = [template.decode_reply(reply, record.prompt) for reply in replies]
-        asked = prompt_text(record.prompt)
-        scores = reward.of_each(record, texts) if reward else [score(asked, t) for t in texts]
-        # The best and the worst, which are the same reply if all tie.
-        sides.append((replies[scores.index(max(scores))], replies[scores.index(min(scores))]))
-    return sides
 
 
 def as_pairs(records: Sequence[Record], sides: Sides, template: Template) -> list[Record]:
@@ -292,16 +285,12 @@ def build_pairs(
     return pairs
 
 
-def each_once(batches: list[list[Pair]]) -> list[list[Pair]]:
-    """Without the repeats of later epochs. A batch stays together, since in bf16 a pair's score
-    depends a little on its neighbours."""
-    seen: set[int] = set()
-    kept = []
-    for batch in batches:
-        if new := [pair for pair in batch if id(pair) not in seen]:
-            kept.append(new)
-            seen.update(map(id, new))
-    return kept
+def build_both(
+    train: Sequence[Record], held_out: Sequence[Record], template: Template, max_length: int
+) -> tuple[list[Pair], list[Pair]]:
+    if not (pairs := build_pairs(train, template, max_length)):
+        raise UserError("No pair has two different replies. Use other data.")
+    return pairs, build_pairs(held_out, template, max_length, "held-out pair")
 
 
 def create_preference_pairs(
@@ -319,7 +308,7 @@ def create_preference_pairs(
     """
     template = Template("none", as_tokenizer(tokenizer))
     records = [Record(prompts[i % len(prompts)], "") for i in range(num_pairs if prompts else 0)]
-    sides = sample_sides(model, template, records, max_new_tokens=max_new_tokens, seed=seed)
+    sides = by_temperature(Sampler(model, template, max_new_tokens, draw_seeds(seed, 2)), records)
     sampled = as_pairs(records, sides, template)
     records = [pair.record for pair in build_pairs(sampled, template, max_length=2**31)]
     return [

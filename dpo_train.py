@@ -8,79 +8,80 @@ log-probability above the reference's (the model that we started from). The loss
 one on the chosen reply than on the rejected one. No reward model is needed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from statistics import fmean
-from typing import Any, cast
+from typing import Annotated, Any, Literal
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from data_loader import in_groups, make_batch, numbered, plan_steps
-from dpo_pairs import Pair, PairSettings, collect_pairs, each_once
+from data_loader import make_batch, plan_steps
+from dpo_pairs import Pair, PairSettings, collect_pairs
 from dpo_pairs import create_preference_pairs as create_preference_pairs
-from dpo_variants import LossSettings, preference_loss
 from rewards import REWARDS
-from support.cli import USUAL, from_keywords, run_script
+from support.cli import from_keywords, run_script
 from support.commands import command
-from support.console import say
+from support.console import say, warn
+from support.errors import UserError
 from support.evaluation.scoring import load_reward
 from support.lm.models import Model
 from support.rows.pair_files import check_pairs
-from support.rows.records import IGNORE
-from support.run.data import Data, load_data
-from support.run.processes import Engine
-from support.run.run import Job, Method, finish, start_job
-from support.run.trainable import load_trainable
-from support.settings import DPO_DIR, SFT_DIR, DataSettings, MachineSettings, TrainSettings, Unset
+from support.rows.records import IGNORE, Record
+from support.run.batches import MicroBatch
+from support.run.data import load_data
+from support.run.run import Metrics, Run
+from support.settings import DPO_DIR, SFT_DIR
 from utils import compute_token_log_probs, create_optimizer
 
-_LogProbs = tuple[Tensor, Tensor, Tensor, Tensor]  # as dpo_loss takes them
-_DPO = Method(
-    "dpo",
-    plot="reward_margin.png",
-    shown=("loss", "dpo_loss", "margin", "accuracy"),
-    files=("pairs.jsonl", "held_out_pairs.jsonl"),
-    has_reference=True,
-)
+LossFunction = Callable[..., tuple[Tensor, Tensor, Tensor]]
 
 
-@dataclass(kw_only=True)
-class DPOSettings(LossSettings, PairSettings, TrainSettings, DataSettings, MachineSettings):
+@dataclass(frozen=True, kw_only=True)
+class DPOSettings(PairSettings):
     model: str = str(SFT_DIR)
     """The model to start from, which is also the reference."""
     output_dir: Path = DPO_DIR
     """Where the trained model goes."""
-    epochs: float = Unset(1.0)
-    """Passes over the pairs. Left unset, it is 2 for pairs by reward."""
-    learning_rate: float | None = None
+    epochs: PositiveFloat | None = None
+    """Passes over the pairs. By default 2 for pairs by reward, else 1."""
+    learning_rate: PositiveFloat | None = None
     """The peak learning rate. By default 4e-5 for pairs by reward, else 1e-5. LoRA takes ten times
     that."""
-    sft_weight: float = Unset(0.0)
-    """Add this much of the SFT loss on the chosen reply, which holds its probability up. Left
-    unset, it is 0.5 for pairs by reward."""
-    warmup_steps: int | None = 3
+    warmup_steps: NonNegativeInt = 3
     """Steps over which the learning rate climbs to its peak."""
-    log_every: int = 5
+    log_every: PositiveInt = 5
     """Steps between lines of metrics."""
+    beta: PositiveFloat = 0.3
+    """A larger beta keeps the policy nearer the reference."""
+    sft_weight: NonNegativeFloat | None = None
+    """Add this much of the SFT loss on the chosen reply, which holds its probability up. By default
+    0.5 for pairs by reward, else 0."""
+    loss: Literal["sigmoid", "ipo", "hinge"] = "sigmoid"
+    """sigmoid is DPO as published. ipo aims at a fixed gap; hinge stops at a margin of 1."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+    """The share of pairs that you expect to be labelled the wrong way round."""
+    length_normalize: bool = False
+    """Compare log-probabilities per token, not per reply."""
 
-    def _for_reward_pairs(self, usual: float, setting: float) -> float:
-        return usual if self.pairs_from == "reward" and isinstance(setting, Unset) else setting
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.label_smoothing and self.loss != "sigmoid":
+            raise UserError(f"--label-smoothing does not apply to --loss {self.loss}. Drop one.")
 
-    @property
-    def num_epochs(self) -> float:
-        return self._for_reward_pairs(2.0, self.epochs)
-
-    @property
-    def default_rate(self) -> float:  # type: ignore[override]
-        return 4e-5 if self.pairs_from == "reward" else 1e-5
-
-    @property
-    def sft_factor(self) -> float:
-        return self._for_reward_pairs(0.5, self.sft_weight)
+    def dependent_defaults(self, rows: Sequence[Record]) -> dict[str, Any]:
+        of_pairs = super().dependent_defaults(rows)
+        by_reward = of_pairs["pairs_from"] == "reward"
+        return of_pairs | {
+            "epochs": 2.0 if by_reward else 1.0,
+            "learning_rate": self.rate_for_lora(4e-5 if by_reward else 1e-5),
+            "sft_weight": 0.5 if by_reward else 0.0,
+        }
 
 
 def dpo_loss(
@@ -101,115 +102,85 @@ def dpo_loss(
     return loss, chosen_rewards.detach(), rejected_rewards.detach()
 
 
-def training_loop(
-    policy: Model, pairs: list[Pair], held_out: list[Pair], job: Job[Data[DPOSettings]]
-) -> None:
-    settings, engine, log = job.settings, job.engine, job.log
-    steps = plan_steps(pairs, settings, engine.processes)
-    optimizer, scheduler = create_optimizer(policy, len(steps), settings)
-    policy, optimizer = engine.prepare(policy, optimizer)
-    record_reference(policy, [*chain(*steps), *in_groups(held_out, settings.batch_size)], job)
-    if job.starts_afresh:
-        log.before_training(validate(None, held_out, engine))
+def batch_loss(
+    policy: Model | None,  # None before the first step, when the reference's scores are its own
+    pairs: MicroBatch[Pair],
+    beta: float,
+    sft_weight: float,
+    variant: LossFunction | None = None,  # as for --loss ipo
+) -> tuple[Tensor, Metrics]:
+    """Training and validation both call this."""
+    reference = torch.tensor([pair.reference_logps for pair in pairs]).T  # [2, pairs]
+    chosen, rejected = reply_log_probs(policy, pairs) if policy else reference  # each [pairs]
+    loss_function: LossFunction = partial(variant, pairs) if variant else dpo_loss
+    preference_loss, chosen_rewards, rejected_rewards = loss_function(
+        chosen, rejected, *reference.to(chosen.device), beta
+    )
+    # The SFT loss, per token of the step's chosen replies. It keeps those replies likely.
+    sft_loss = -chosen.mean() / fmean(pair.chosen.learned_tokens for pair in pairs.whole_step)
+    loss = preference_loss + sft_weight * sft_loss
 
-    first_step = job.start_or_resume(len(steps), scheduler)  # 1, unless --resume
-    for step, batches in numbered(steps, first_step):
-        # Every pair of the step counts the same, however the batches are divided.
-        step_pairs = list(chain(*batches))
-        chosen_length = fmean(pair.chosen.learned_tokens for pair in step_pairs)
-        metrics: dict[str, float] = {}
-        for batch in engine.my_batches(batches):  # on a laptop: all of them
-            policy_chosen, policy_rejected = reply_log_probs(policy, batch, engine)  # each [pairs]
-            reference_chosen, reference_rejected = _recorded_log_probs(batch, policy_chosen.device)
-            logps = policy_chosen, policy_rejected, reference_chosen, reference_rejected
-            loss, _, _ = dpo_loss(*logps, settings.beta)
-            if settings.is_variant:  # only with flags such as --loss ipo
-                loss = preference_loss(logps, batch, settings)
-            sft_loss = -policy_chosen.mean() / chosen_length  # keeps the chosen replies likely
-            share = len(batch) / len(step_pairs)
-            engine.backward((loss + settings.sft_factor * sft_loss) * share)
-            engine.add(metrics, _metrics(loss, sft_loss, logps, settings), share)
-
-        metrics["grad_norm"] = engine.clip_grad_norm_(settings.grad_clip)
-        learning_rate = optimizer.param_groups[0]["lr"]
-        optimizer.step()
-        optimizer.zero_grad()
-        scheduler.step()
-
-        evaluate = log.is_time_to_evaluate(step)
-        checked = validate(policy, held_out, engine) if evaluate else {}
-        log.write(step, metrics, learning_rate, checked)
-        log.warn_if_sunk("chosen_logp")  # the loss and the accuracy would not show it
-        job.save_if_due(step)
-
-
-def reply_log_probs(model: Model, pairs: Sequence[Pair], engine: Engine) -> Tensor:
-    """log p(reply | prompt), a sum over the reply's tokens: [2, pairs], chosen then rejected."""
-    examples = [pair.chosen for pair in pairs] + [pair.rejected for pair in pairs]
-    with engine.autocast():
-        log_probs = compute_token_log_probs(model, **make_batch(examples))
-    return log_probs.sum(dim=1).view(2, -1)
-
-
-@torch.no_grad()
-def record_reference(model: Model, batches: list[list[Pair]], job: Job[Data[DPOSettings]]) -> None:
-    """Before its first step the policy is the reference. So score each pair now, once, and no
-    second model is needed."""
-    engine, batches = job.engine, each_once(batches)
-
-    def score(batch: list[Pair]) -> list[list[float]]:
-        return reply_log_probs(model, batch, engine).T.tolist()
-
-    with engine.autocast():  # around all batches, so that the weights are converted once
-        scores = job.saves.remember("reference", lambda: engine.map(score, batches, "Reference"))
-    for pair, logps in zip(chain(*batches), chain(*scores), strict=True):
-        pair.reference_logps = logps
-
-
-def _recorded_log_probs(pairs: Sequence[Pair], device: torch.device) -> Tensor:
-    """The reference's reply_log_probs, as record_reference stored them: [2, pairs]."""
-    return torch.tensor([pair.reference_logps for pair in pairs], device=device).T
-
-
-def _metrics(
-    loss: Tensor, sft_loss: Tensor, logps: _LogProbs, settings: DPOSettings
-) -> dict[str, float]:
-    _, chosen_rewards, rejected_rewards = dpo_loss(*logps, settings.beta)
     margins = chosen_rewards - rejected_rewards
-    metrics = {
-        "loss": loss + settings.sft_factor * sft_loss,
-        **({"dpo_loss": loss, "sft_loss": sft_loss} if settings.sft_factor else {}),
+    return loss, {
+        "loss": loss,
+        **({"dpo_loss": preference_loss, "sft_loss": sft_loss} if sft_weight else {}),
         "margin": margins,
         "accuracy": (margins.sign() + 1) / 2,  # a tie counts half
         "chosen_reward": chosen_rewards,
         "rejected_reward": rejected_rewards,
-        "chosen_logp": logps[0],
-        "rejected_logp": logps[1],
+        "chosen_logp": chosen,
+        "rejected_logp": rejected,
     }
-    return {name: values.mean().item() for name, values in metrics.items()}
 
 
-def batch_loss(
-    policy: Model | None, pairs: list[Pair], step_pairs: list[Pair], engine: Engine
-) -> tuple[Tensor, dict[str, float]]:
-    """The loop's loss and metrics, for held-out pairs. With no policy, the reference stands in."""
-    settings = cast(DPOSettings, engine.settings)
-    before = _recorded_log_probs(pairs, engine.machine.device)
-    now = before if policy is None else reply_log_probs(policy, pairs, engine)
-    logps = now[0], now[1], before[0], before[1]
-    loss = preference_loss(logps, pairs, settings)
-    sft_loss = -now[0].mean() / fmean(pair.chosen.learned_tokens for pair in step_pairs)
-    return loss + settings.sft_factor * sft_loss, _metrics(loss, sft_loss, logps, settings)
+def reply_log_probs(model: Model, pairs: Sequence[Pair]) -> Tensor:
+    """log p(reply | prompt), a sum over the reply's tokens: [2, pairs], chosen then rejected."""
+    examples = [pair.chosen for pair in pairs] + [pair.rejected for pair in pairs]
+    return compute_token_log_probs(model, **make_batch(examples)).sum(dim=1).view(2, -1)
 
 
-@torch.no_grad()
-def validate(policy: Model | None, held_out: list[Pair], engine: Engine) -> dict[str, float]:
-    """The same metrics on pairs whose prompts the model never trains on."""
-    metrics: dict[str, float] = {}
-    for batch in engine.my_batches(in_groups(held_out, engine.settings.batch_size)):
-        _, of_batch = batch_loss(policy, batch, held_out, engine)
-        engine.add(metrics, of_batch, len(batch) / len(held_out))
-    return metrics
+def training_loop(policy: Model, pairs: list[Pair], held_out: list[Pair], run: Run) -> None:
+    settings = run.settings
+    steps = plan_steps(pairs, run.step_size, settings.epochs, settings.max_steps, settings.seed)
+    optimizer, scheduler = create_optimizer(policy, len(steps), **settings.optimizer_options)
+    policy, optimizer = run.prepare(policy, optimizer, scheduler)
+    record_reference(policy, steps, held_out, run)
+    variant = choose_variant(settings.loss, settings.label_smoothing, settings.length_normalize)
+    loss_of = partial(
+        batch_loss, beta=settings.beta, sft_weight=settings.sft_weight, variant=variant
+    )
+
+    def validate(model: Model = policy) -> dict[str, float]:
+        """The same metrics on pairs whose prompts the model never trains on."""
+        return run.mean_metrics(partial(loss_of, model), held_out)
+
+    run.validate_before_training(partial(validate, None))
+    for step, step_pairs in run.steps(steps):  # from step 1, or from where --resume left off
+        for batch in run.batches(step_pairs):  # one, unless you pass --grad-accum
+            with run.autocast():  # bf16, where the machine has it
+                loss, metrics = loss_of(policy, batch)
+            run.backward(loss * batch.share_of_step)  # on a laptop: loss.backward()
+            run.log(metrics, batch)
+
+        run.clip_gradients(settings.grad_clip)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        run.validate_and_save_if_due(step, validate)
+
+
+def record_reference(model: Model, steps: list[list[Pair]], held_out: list[Pair], run: Run) -> None:
+    """Before its first step the policy is the reference. So score each pair now, once, and no
+    second model is needed."""
+    # In the order of training, since in bf16 a pair's score depends a little on its neighbours.
+    pairs = list(dict.fromkeys(chain(*steps)))
+
+    def score(some: list[Pair]) -> list[list[float]]:
+        return run.map(lambda batch: reply_log_probs(model, batch).T.tolist(), some, "Reference")
+
+    scores = run.remember("reference", lambda: score(pairs) + score(held_out))
+    for pair, logps in zip(pairs + held_out, scores, strict=True):
+        pair.reference_logps = logps
 
 
 def train(settings: DPOSettings) -> Model:
@@ -217,24 +188,80 @@ def train(settings: DPOSettings) -> Model:
     settings = replace(settings, reward=reward.name if settings.reward else None)
     needs_reply = settings.pairs_from == "data"
     data = load_data(settings, settings.model, keep_template=True, needs_reply=needs_reply)
-    rows, val_data = data.train + data.held_out, data.settings.val_data
-    check_pairs(
-        rows, data.file.path, val_data, may_mix=bool(settings.pairs_from or settings.reward)
-    )
-    reward.check_answers(rows)
-    with start_job(_DPO, data, reward_file=reward.fingerprint) as job:
-        if job.is_finished:
-            return job.finished_model()
+    check_pairs(data.train + data.held_out, may_mix=bool(settings.pairs_from or settings.reward))
+    reward.check_answers(data.train + data.held_out)
+    with Run(
+        "dpo",
+        data,
+        shown=("loss", "dpo_loss", "margin", "accuracy"),
+        plot="reward_margin.png",
+        files=("pairs.jsonl", "held_out_pairs.jsonl"),
+        has_reference=True,
+        reward_file=reward.fingerprint,
+    ) as run:
+        if run.is_finished:
+            return run.finished_model()
         # Dropout stays off: with it, the policy would differ from the reference by mere chance.
-        policy = load_trainable(data, job.engine)
-        pairs, held_out = collect_pairs(policy, job, reward)
-        training_loop(policy, pairs, held_out, job)
-        policy = finish(job, (pair.record.key for pair in pairs))
+        policy = run.load_model()
+        pairs, held_out = collect_pairs(policy, reward, run)
+        training_loop(policy, pairs, held_out, run)
+        policy = run.finish(trained_on=[pair.record for pair in pairs])
+    if held_out:  # the loss and the accuracy would not show this
+        before, after = (run.metrics_at(step)["val_chosen_logp"] for step in (0, None))
+        if after < 2 * before:
+            warn(
+                f"the held-out chosen_logp has sunk from {before:.0f} to {after:.0f}, so the model "
+                "may have collapsed. Lower --learning-rate."
+            )
     usual = (Path(settings.model), settings.output_dir) == (SFT_DIR, DPO_DIR)
     elsewhere = [] if usual else ["--models", settings.model, settings.output_dir]
     own_reward = ["--reward", reward.name] if reward.fingerprint else []
     say(f"Next: {command('evaluate.py', *elsewhere, *own_reward)}")
     return policy
+
+
+# The DPO family: other losses that take dpo_loss's place. A first reading can stop here.
+
+
+def choose_variant(kind: str, flipped: float, per_token: bool) -> LossFunction | None:
+    if kind == "sigmoid" and not flipped and not per_token:
+        return None
+    # TRL's IPO is per token as well.
+    return partial(family_loss, kind=kind, flipped=flipped, per_token=per_token or kind == "ipo")
+
+
+def family_loss(
+    pairs: Sequence[Pair],
+    policy_chosen_logps: Tensor,
+    policy_rejected_logps: Tensor,
+    reference_chosen_logps: Tensor,
+    reference_rejected_logps: Tensor,
+    beta: float,
+    *,
+    kind: str,
+    flipped: float,
+    per_token: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each is a function of h: how much more the policy has gained on the chosen reply."""
+    chosen_gain = policy_chosen_logps - reference_chosen_logps
+    rejected_gain = policy_rejected_logps - reference_rejected_logps
+    h = chosen_gain - rejected_gain
+    if per_token:
+        lengths = h.new_tensor(
+            [(p.chosen.learned_tokens, p.rejected.learned_tokens) for p in pairs]
+        )
+        h = chosen_gain / lengths[:, 0] - rejected_gain / lengths[:, 1]
+
+    if kind == "ipo":  # a gap that is too wide costs as much as one that is too narrow
+        losses = (h - 1 / (2 * beta)) ** 2
+    elif kind == "hinge":  # a pair that is far enough apart gets no more gradient
+        losses = F.relu(1 - beta * h)
+    else:  # DPO's loss, for a label that is wrong with chance `flipped`
+        losses = -(1 - flipped) * F.logsigmoid(beta * h) - flipped * F.logsigmoid(-beta * h)
+    return losses.mean(), beta * chosen_gain.detach(), beta * rejected_gain.detach()
+
+
+# For your own code
 
 
 def compute_sequence_log_probs(
@@ -253,19 +280,17 @@ def compute_sequence_log_probs(
 
 
 def train_dpo(
-    sft_model_dir: str | Path = USUAL,
-    output_dir: str | Path = USUAL,
-    jsonl_path: str | Path | None = USUAL,
-    beta: float = USUAL,
-    learning_rate: float | None = USUAL,
-    max_steps: int | None = USUAL,
-    log_every: int = USUAL,
+    sft_model_dir: str | Path | None = None,
+    output_dir: str | Path | None = None,
+    jsonl_path: str | Path | None = None,
+    beta: float | None = None,
+    learning_rate: float | None = None,
+    max_steps: int | None = None,
+    log_every: int | None = None,
     **options: Any,
 ) -> Model:
-    """Run this step from Python. `options` takes any other flag, as in `loss="ipo"`.
-
-    `reward` may also be a function.
-    """
+    """Run this step from Python. None means the flag's default, and `options` takes any other
+    flag, as in `loss="ipo"`. `reward` may also be a function."""
     return train(from_keywords(DPOSettings, locals(), sft_model_dir="model", jsonl_path="data"))
 
 

@@ -22,7 +22,7 @@ from data_loader import Batch, Example, fit, in_groups, make_batch, make_example
 from dpo_pairs import build_pairs
 from rewards import REWARDS
 from support.atomic import check_room
-from support.cli import USUAL, from_keywords, run_script
+from support.cli import from_keywords, run_script
 from support.console import counting
 from support.evaluation.comparison import Measured, RankedPair, compare
 from support.evaluation.lineup import Entrant, EvaluateSettings, Lineup, choose_lineup
@@ -238,7 +238,7 @@ def main(settings: EvaluateSettings) -> dict[str, Any]:
     return summary
 
 
-def evaluate_models(jsonl_path: str | Path | None = USUAL, **options: Any) -> dict[str, Any]:
+def evaluate_models(jsonl_path: str | Path | None = None, **options: Any) -> dict[str, Any]:
     """Run this step from Python. Returns what results.json holds. `options` takes any flag.
 
     `reward` may also be a function.

@@ -24,13 +24,12 @@ from support.lm.chat_template import chat_template
 from support.lm.devices import CPU
 from support.lm.hub import full_name
 from support.lm.models import Model, load_config, load_model
-from support.lm.templates import Template, default_template
-from support.run.run_file import latest_checkpoint, read_run
+from support.run.checkpoint import open_checkpoint
+from support.run.run_file import latest_checkpoint
 from support.settings import Checked
-from utils import load_tokenizer
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ExportSettings(Checked):
     model: str | None = None
     """A folder or a Hugging Face name. By default the checkpoint that generate.py would take."""
@@ -65,9 +64,8 @@ def main(settings: ExportSettings) -> None:
     modelfile = choose_modelfile_path(output)
 
     check_architecture(name, load_config(name))
-    run, tokenizer = read_run(name), load_tokenizer(name)
-    template = Template(run.template if run else default_template(tokenizer), tokenizer)
-    system = run.settings.get("system") if run else None
+    opened = open_checkpoint(name)
+    template, system = opened.template, opened.system
     vocabulary = read_vocabulary(name, template)
     for_ollama = signed(modelfile_text(output, template, system).encode(), output)
     model = load_model(name, template, CPU)

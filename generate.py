@@ -13,28 +13,29 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from support.answers import check_answers_path, writing_answers
-from support.cli import USUAL, from_keywords, run_script
+from support.cli import from_keywords, run_script
 from support.console import count, counting, say, warn
 from support.errors import UserError
 from support.lm.decoding import context_length
 from support.lm.devices import Machine, set_up_machine
 from support.lm.hub import weights_fingerprint
 from support.lm.models import Model, load_model
-from support.lm.templates import Template, default_template
+from support.lm.templates import Template
 from support.rows.fields import as_text
 from support.rows.reading import read_prompts
 from support.rows.records import Prompt, Turn, ask, with_system
 from support.rows.turns import as_turns
+from support.run.checkpoint import open_checkpoint
 from support.run.inheriting import inherit
 from support.run.recipe import fingerprint
 from support.run.run_file import latest_checkpoint, read_run
 from support.settings import DataSettings, MachineSettings, TemplateName, flag
-from utils import Sampling, load_tokenizer, stream_tokens
+from utils import Sampling, stream_tokens
 
 _ROWS_AT_A_TIME = 64  # a file's answers are written after each such batch
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class _ReplySettings(Sampling, MachineSettings):
     model: str | None = None
     """A folder or a Hugging Face name. By default checkpoints/dpo, else sft, else pretrain."""
@@ -44,14 +45,12 @@ class _ReplySettings(Sampling, MachineSettings):
     """How turns become text. By default the one that the model was trained with."""
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class GenerateSettings(_ReplySettings):
     prompt: str | None = None
     """Answer this and exit."""
-    data: Path | None = None
-    """Answer every row of this file. A row needs no reply."""
-    more_data: tuple[Path, ...] = ()
-    """Further data to answer after --data. Giving --data several names says the same."""
+    data: tuple[Path, ...] = ()
+    """Answer every row of these files. A row needs no reply."""
     ignore_keys: tuple[str, ...] = ()
     """Keys of --data to pass over."""
     prompt_column: str | None = None
@@ -76,12 +75,10 @@ class _Loaded(NamedTuple):
 
 
 def _load(settings: _ReplySettings, quiet: bool) -> _Loaded:
-    name = settings.model or latest_checkpoint()
-    machine, run, tokenizer = set_up_machine(settings), read_run(name), load_tokenizer(name)
-    trained_with = run.template if run else default_template(tokenizer)
-    template = Template(settings.template or trained_with, tokenizer)
-    system = settings.system or (run.settings.get("system") if run else None)
-    return _Loaded(load_model(name, template, machine, quiet), template, machine, system)
+    machine = set_up_machine(settings)
+    opened = open_checkpoint(settings.model or latest_checkpoint(), settings.template)
+    model = load_model(opened.name, opened.template, machine, quiet)
+    return _Loaded(model, opened.template, machine, settings.system or opened.system)
 
 
 # One reply at a time
@@ -170,7 +167,7 @@ def read_line() -> str:
 
 
 def answer(
-    prompts: Sequence[str | list[dict[str, str]]], model: str | Path = USUAL, **options: Any
+    prompts: Sequence[str | list[dict[str, str]]], model: str | Path | None = None, **options: Any
 ) -> list[str]:
     """Load a run, and reply to each prompt in its template and behind its system prompt.
 
@@ -222,8 +219,8 @@ def _answer_file(settings: GenerateSettings) -> None:
     shared = vars(settings).keys() & vars(DataSettings()).keys()
     given = DataSettings(**{key: getattr(settings, key) for key in shared})
     reading = inherit(given, read_run(name))
-    check_answers_path(output, reading.sources)
-    rows, prompts = zip(*read_prompts(reading.sources, reading), strict=True)
+    check_answers_path(output, reading.data)
+    rows, prompts = zip(*read_prompts(reading.data, reading), strict=True)
     loaded = _load(settings, quiet=False)
     template, bare = loaded.template.name, sum(isinstance(prompt, str) for prompt in prompts)
     if bare and template != "none":
@@ -241,7 +238,7 @@ def main(settings: GenerateSettings) -> None:
             raise UserError(f"{flag(name)} is empty. Give it some text, or leave the flag out.")
     if settings.data and settings.prompt:
         raise UserError("--prompt and --data both say what to answer. Pass one.")
-    for name in ("output", "prompt_column", "more_data", "ignore_keys"):
+    for name in ("output", "prompt_column", "ignore_keys"):
         if getattr(settings, name) and not settings.data:
             raise UserError(f"{flag(name)} is for answering a file. Pass --data FILE.")
     if settings.data:

@@ -151,7 +151,7 @@ class GPT(nn.Module):
         gpt_files.write_weights(Path(folder), self.state_dict(), tokenizer)
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class TourSettings:
     model: str = GPT2
     """A model of GPT-2's architecture: a Hugging Face name or a folder."""

@@ -7,76 +7,68 @@ group's mean likelier, and the others less likely. Nobody shows the model a good
 only from what it now and then gets right by chance.
 """
 
+import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from data_loader import in_groups, numbered, plan_steps
-from grpo_groups import GroupSettings, greedy_metrics, report_cuts, sample_groups, token_log_probs
-from grpo_variants import (
-    UpdateSettings,
-    clipped_loss,
-    load_reference,
-    record_log_probs,
-    reused_groups,
-    with_repeats,
-)
+from data_loader import make_batch, make_example, plan_steps
 from rewards import REWARDS
-from support.cli import USUAL, from_keywords, run_script
+from support.cli import from_keywords, run_script
 from support.commands import command
-from support.console import say
+from support.console import count, say, warn
 from support.evaluation.scoring import Scorer, load_reward
-from support.lm.models import Model
+from support.lm.models import Model, load_model
 from support.rows.pair_files import check_pairs
-from support.run.data import Data, load_data
+from support.rows.records import IGNORE, Record
+from support.run.data import load_data
 from support.run.groups import Group, GroupReport, group_metrics
-from support.run.run import Job, Method, finish, start_job
-from support.run.trainable import load_trainable
-from support.settings import GRPO_DIR, SFT_DIR, DataSettings, MachineSettings, TrainSettings
-from utils import create_optimizer
-
-_GRPO = Method(
-    "grpo",
-    plot="reward.png",
-    shown=("reward", "length", "stops", "entropy", "equal_groups", "kl"),
-    has_reference=True,
-)
+from support.run.run import Metrics, Run
+from support.settings import GRPO_DIR, SFT_DIR, RewardName, TrainSettings, TwoOrMore
+from utils import Sampling, compute_token_log_probs, create_optimizer, sample_groups
 
 
-@dataclass(kw_only=True)
-class GRPOSettings(UpdateSettings, GroupSettings, TrainSettings, DataSettings, MachineSettings):
-    default_rate = 1e-5
-    can_shard = False  # each process needs the whole model, to sample from it
-
+@dataclass(frozen=True, kw_only=True)
+class GRPOSettings(TrainSettings):
     model: str = str(SFT_DIR)
     """The model to start from, which is also the reference."""
     output_dir: Path = GRPO_DIR
     """Where the trained model goes."""
-    reward: str = "one-sentence"
+    reward: RewardName = "one-sentence"
     """What a good reply is: a name in rewards.py, FILE.py:FUNCTION, or a reward model's folder."""
-    epochs: float | None = None  # type: ignore[assignment]
+    group_size: TwoOrMore = 8
+    """Replies to sample for each prompt."""
+    max_new_tokens: PositiveInt = 48
+    """Cut a reply off after this many tokens. It can take half of --max-length at most."""
+    epochs: PositiveFloat | None = None
     """Passes over the prompts, in place of --max-steps."""
-    max_steps: int | None = None
+    max_steps: PositiveInt | None = None
     """Optimizer steps. By default 20."""
-    batch_size: int = 4
+    batch_size: PositiveInt = 4
     """Prompts in one forward pass of one process. Each brings its whole group."""
-    learning_rate: float | None = None
+    learning_rate: PositiveFloat | None = None
     """The peak learning rate. By default 1e-5, or 1e-4 with LoRA."""
-    warmup_steps: int | None = 2
+    warmup_steps: NonNegativeInt = 2
     """Steps over which the learning rate climbs to its peak."""
-    log_every: int = 1
+    log_every: PositiveInt = 1
     """Steps between lines of metrics."""
     keep_best: bool = False
     """End with the weights of the check that had the highest held-out reward."""
+    beta: NonNegativeFloat = 0.0
+    """The weight of the KL penalty. A larger beta keeps the policy nearer the reference."""
+    num_iterations: PositiveInt = 1
+    """Optimizer steps on each batch of samples."""
+    epsilon: PositiveFloat = 0.2
+    """In those steps, stop pushing a token once its probability has moved by this share."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not (self.epochs or self.max_steps):
-            self.max_steps = 20
+    def dependent_defaults(self, rows: Sequence[Record]) -> dict[str, Any]:
+        return {"max_steps": None if self.epochs else 20, "learning_rate": self.rate_for_lora(1e-5)}
 
 
 def group_advantages(rewards: Tensor) -> Tensor:
@@ -92,78 +84,200 @@ def policy_gradient_loss(log_probs: Tensor, advantages: Tensor) -> Tensor:
     return -advantages * ratios
 
 
-def training_loop(policy: Model, reward: Scorer, job: Job[Data[GRPOSettings]]) -> None:
-    settings, engine, log = job.settings, job.engine, job.log
-    steps = with_repeats(plan_steps(job.data.train, settings, engine.processes), settings)
-    optimizer, scheduler = create_optimizer(policy, len(steps), settings)
-    policy, optimizer = engine.prepare(policy, optimizer)
-    reference, report = load_reference(job), GroupReport(reward.name, reward.full_marks, len(steps))
-    if job.starts_afresh:
-        log.before_training(greedy_metrics(job.data.held_out, reward, job))
-
-    first_step = job.start_or_resume(len(steps), scheduler)  # 1, unless --resume
-    for step, batches in numbered(steps, first_step):
-        groups = reused_groups(step, job) or sample_groups(batches, reward, job, step)
-        if settings.is_variant:  # only with --beta or --num-iterations
-            record_log_probs(groups, reference, job)
-        # Every sampled token of the step counts the same, however the batches are divided.
-        step_tokens = sum(len(reply) for group in groups for reply in group.replies)
-        metrics = group_metrics(groups)
-        # Where all rewards are equal, all advantages are 0. Only a KL term then has a gradient.
-        useful = [group for group in groups if settings.beta or not group.is_equal]
-        for batch in engine.my_batches(in_groups(useful, settings.batch_size)):
-            log_probs = token_log_probs(policy, batch, engine)  # [tokens]
-            advantages = _token_advantages(batch).to(log_probs)  # [tokens]
-            losses = policy_gradient_loss(log_probs, advantages)
-            if settings.is_variant:
-                losses, more = clipped_loss(log_probs, advantages, batch, settings)
-                engine.add(metrics, more, 1 / step_tokens)
-            engine.backward(losses.sum() / step_tokens)
-            engine.add(metrics, {"loss": losses.sum().item()}, 1 / step_tokens)
-
-        metrics["grad_norm"] = engine.clip_grad_norm_(settings.grad_clip)
-        learning_rate = optimizer.param_groups[0]["lr"]
-        optimizer.step()
-        optimizer.zero_grad()
-        scheduler.step()
-
-        evaluate = log.is_time_to_evaluate(step)
-        checked = greedy_metrics(job.data.held_out, reward, job) if evaluate else {}
-        log.write(step, metrics, learning_rate, checked)
-        report.watch(step, groups)  # shows replies, and says if there is nothing to learn
-        job.save_if_due(step)
-
-
-def _token_advantages(groups: Sequence[Group]) -> Tensor:
-    """Every token of a reply gets that reply's advantage: [tokens]."""
+def batch_loss(
+    policy: Model, groups: Sequence[Group], beta: float, epsilon: float
+) -> tuple[Tensor, Metrics]:
+    """The mean over every sampled token, each of which gets its reply's advantage."""
+    log_probs = token_log_probs(policy, groups)  # [tokens]
     rewards = torch.tensor([group.rewards for group in groups], dtype=torch.float64)
     lengths = torch.tensor([len(reply) for group in groups for reply in group.replies])
-    return group_advantages(rewards).flatten().repeat_interleave(lengths)
+    advantages = group_advantages(rewards).flatten().repeat_interleave(lengths).to(log_probs)
+
+    metrics = {}
+    if recorded := [*chain(*(group.old_log_probs for group in groups))]:  # --num-iterations
+        old = log_probs.new_tensor(recorded)
+        losses, metrics["clipped"] = clipped_loss(log_probs, old, advantages, epsilon)
+    else:
+        old = log_probs.detach()
+        losses = policy_gradient_loss(log_probs, advantages)
+    if beta:
+        reference = log_probs.new_tensor([*chain(*(group.reference_log_probs for group in groups))])
+        metrics["kl"] = kl_penalty(log_probs, old, reference)
+        losses = losses + beta * metrics["kl"]
+    return losses.mean(), {"loss": losses, **metrics}
+
+
+def token_log_probs(model: Model, groups: Sequence[Group]) -> Tensor:
+    """log p(token | tokens so far) for every sampled token, one reply after another: [tokens]."""
+    examples = [
+        make_example(group.prompt + reply, [IGNORE] * len(group.prompt) + reply)
+        for group in groups
+        for reply in group.replies
+    ]
+    batch = make_batch(examples)
+    return compute_token_log_probs(model, **batch)[batch["labels"] != IGNORE]
+
+
+def training_loop(policy: Model, reward: Scorer, run: Run) -> None:
+    settings, rows = run.settings, run.train_rows
+    steps = plan_steps(rows, run.step_size, settings.epochs, settings.max_steps, settings.seed)
+    steps = [step for step in steps for _ in range(settings.num_iterations)][: settings.max_steps]
+    optimizer, scheduler = create_optimizer(policy, len(steps), **settings.optimizer_options)
+    policy, optimizer = run.prepare(policy, optimizer, scheduler)
+    reference, report = load_reference(run), GroupReport(reward.name, reward.full_marks, len(steps))
+
+    def validate() -> dict[str, float]:
+        """This loss says nothing about progress, so we score replies to held-out prompts."""
+        return greedy_metrics(run.held_out_rows, reward, run)
+
+    run.validate_before_training(validate)
+    for step, prompts in run.steps(steps):  # from step 1, or from where --resume left off
+        groups = groups_for_step(step, prompts, reward, reference, run)
+        run.log(group_metrics(groups))
+        report.watch(step, groups)  # shows replies, and says if there is nothing to learn
+        # Where all rewards are equal, all advantages are 0. Only a KL penalty then has a gradient.
+        useful = [group for group in groups if settings.beta or not group.is_equal]
+        for batch in run.batches(useful, whole_step=groups):
+            with run.autocast():  # bf16, where the machine has it
+                loss, metrics = batch_loss(policy, batch, settings.beta, settings.epsilon)
+            run.backward(loss * batch.share_of_step)  # on a laptop: loss.backward()
+            run.log(metrics, batch)
+
+        run.clip_gradients(settings.grad_clip)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        run.validate_and_save_if_due(step, validate)
+
+
+def groups_for_step(
+    step: int, prompts: list[Record], reward: Scorer, reference: Model | None, run: Run
+) -> list[Group]:
+    """The policy gradient holds only for replies that follow the policy's own distribution. So
+    they are sampled afresh, at temperature 1 and with no top-k."""
+    settings = run.settings
+
+    def sample() -> list[dict[str, Any]]:
+        # Each reply has its own seed. So it is the same after --resume, and with any --batch-size.
+        draws = random.Random(f"{settings.seed} {step}")
+        seeded = [
+            (row, [draws.getrandbits(32) for _ in range(settings.group_size)]) for row in prompts
+        ]
+        groups = run.map(lambda some: answer(some, 1.0, reward, run), seeded)
+        record_log_probs(groups, reference, run)
+        return [asdict(group) for group in groups]
+
+    is_due = (step - 1) % settings.num_iterations == 0  # by default, at every step
+    return [Group(**fields) for fields in run.remember("groups", sample, afresh=is_due)]
+
+
+def answer(
+    seeded: Sequence[tuple[Record, list[int]]], temperature: float, reward: Scorer, run: Run
+) -> list[Group]:
+    records, seeds = zip(*seeded, strict=True)
+    max_length = run.settings.max_length
+    room = min(run.settings.max_new_tokens, max_length // 2)
+    sampling = Sampling(max_new_tokens=room, temperature=temperature)
+    return sample_groups(run.model, run.template, records, reward, sampling, seeds, max_length)
+
+
+def greedy_metrics(held_out: list[Record], reward: Scorer, run: Run) -> dict[str, float]:
+    """How the greedy replies to at most 100 of the prompts do."""
+    if not (records := sorted(held_out, key=lambda record: record.key[::-1])[:100]):
+        return {}
+    with run.autocast():
+        metrics = group_metrics(answer([(row, [0]) for row in records], 0.0, reward, run))
+    return {name: metrics[name] for name in ("reward", "length", "stops")}
+
+
+def report_cuts(run: Run) -> None:
+    max_length, asked = run.settings.max_length, run.settings.max_new_tokens
+    room, limit = min(asked, max_length // 2), f"--max-length {max_length}"
+    if room < asked:
+        warn(f"{limit} leaves a reply {room} tokens. Raise it for longer ones.")
+    prompts = (run.template.encode_prompt(row.prompt) for row in run.train_rows + run.held_out_rows)
+    if cut := sum(len(ids) > max_length - room for ids in prompts):
+        warn(f"{limit} cuts the start off {count(cut, 'prompt')}, to leave room for the reply.")
 
 
 def train(settings: GRPOSettings) -> Model:
     reward = load_reward(settings.reward, REWARDS, settings)
     settings = replace(settings, reward=reward.name)
     data = load_data(settings, settings.model, keep_template=True, needs_reply=False)
-    check_pairs(data.train + data.held_out, data.file.path, None, may_mix=True)
+    check_pairs(data.train + data.held_out, may_mix=True)
     reward.check_answers(data.train + data.held_out)
-    report_cuts(data)
-    with start_job(_GRPO, data, reward_file=reward.fingerprint) as job:
-        if job.is_finished:
-            return job.finished_model()
+    with Run(
+        "grpo",
+        data,
+        shown=("reward", "length", "stops", "entropy", "equal_groups", "kl"),
+        plot="reward.png",
+        has_reference=True,
+        can_shard=False,  # each process needs the whole model, to sample from it
+        reward_file=reward.fingerprint,
+    ) as run:
+        if run.is_finished:
+            return run.finished_model()
+        report_cuts(run)
         # Dropout stays off, so the policy that learns is the very one that was sampled.
-        training_loop(load_trainable(data, job.engine), reward, job)
-        policy = finish(job, (record.key for record in data.train))
+        training_loop(run.load_model(), reward, run)
+        policy = run.finish(trained_on=run.train_rows)
     own_reward = ["--reward", reward.name] if reward.fingerprint else []
     models = ["--models", settings.model, settings.output_dir]
     say(f"Next: {command('evaluate.py', *models, *own_reward)}")
     return policy
 
 
+# Two options, each of which compares a token's log-probability with an earlier model's. A first
+# reading can stop here.
+
+
+def clipped_loss(
+    log_probs: Tensor, old: Tensor, advantages: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    """In place of policy_gradient_loss, for samples of an `old` policy: equation 3 of Shao et al.
+    (2024). Returns each token's loss, and whether it was clipped. All are [tokens]."""
+    ratios = (log_probs - old).exp()
+    clipped = ratios.clamp(1 - epsilon, 1 + epsilon)
+    # The smaller of the two: a move in the right direction stops paying, and a wrong one costs.
+    losses = -torch.minimum(advantages * ratios, advantages * clipped)
+    return losses, advantages * clipped < advantages * ratios
+
+
+def kl_penalty(log_probs: Tensor, old: Tensor, reference: Tensor) -> Tensor:
+    """How far each token has moved from the model that we started from. All are [tokens]."""
+    gaps = reference - log_probs
+    # Never negative, and its mean over the policy's samples is KL(policy || reference). The
+    # samples are the old policy's, and the ratio makes up for that, in the gradient too.
+    return (gaps.exp() - gaps - 1) * (log_probs - old).exp()
+
+
+def load_reference(run: Run) -> Model | None:
+    """The samples are new at every step, so unlike DPO, the KL penalty needs a second model."""
+    name, four_bit = run.settings.model, run.settings.load_in_4bit
+    if not run.settings.beta:
+        return None
+    return load_model(name, run.template, run.machine, quiet=True, four_bit=four_bit)
+
+
+def record_log_probs(groups: list[Group], reference: Model | None, run: Run) -> None:
+    """Score new samples with whichever of the earlier models the loss needs."""
+    todo = [group for group in groups if reference or not group.is_equal]
+
+    def scores(model: Model) -> list[list[float]]:
+        return run.map(lambda some: [token_log_probs(model, [one]).tolist() for one in some], todo)
+
+    if run.settings.num_iterations > 1:
+        for group, own in zip(todo, scores(run.model), strict=True):
+            group.old_log_probs = own
+    if reference:
+        for group, own in zip(todo, scores(reference), strict=True):
+            group.reference_log_probs = own
+
+
 def train_grpo(
-    sft_model_dir: str | Path = USUAL,
-    output_dir: str | Path = USUAL,
-    jsonl_path: str | Path | None = USUAL,
+    sft_model_dir: str | Path | None = None,
+    output_dir: str | Path | None = None,
+    jsonl_path: str | Path | None = None,
     **options: Any,
 ) -> Model:
     """Run this step from Python. `options` takes any other flag, as in `beta=0.1`.

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from pydantic import PositiveFloat, PositiveInt
 
 from pretrain import PretrainSettings, train
 from support.cli import run_script
@@ -26,47 +27,46 @@ from support.evaluation.experiment_plots import plot_scaling
 from support.pretraining.corpus import prepare_text
 from support.run.recipe import fingerprint
 from support.run.summary import read_summary
-from support.settings import DataSettings, MachineSettings
+from support.settings import DataSettings, MachineSettings, TwoOrMore
 
 FORMAT_VERSION = 1
 HEAD_WIDTH = 16
 EXPONENTS = 0.02, 2.0  # the range that the fit searches
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ScalingSettings(DataSettings, MachineSettings):
     max_length: ClassVar[None] = None  # type: ignore[misc]
     template: ClassVar[None] = None  # type: ignore[misc]
     system: ClassVar[None] = None  # type: ignore[misc]
     template_completions: ClassVar[None] = None  # type: ignore[misc]
 
-    data: Path | None = None
+    data: tuple[Path, ...] = ()
     """The text, as for pretrain.py. It should be about as long as the largest budget."""
     widths: list[int] = field(default_factory=lambda: [16, 32, 48, 64])
     """The grid's sizes, as multiples of 16. The predicted run is half as wide again."""
     budgets: list[int] = field(default_factory=lambda: [100_000, 200_000, 400_000, 800_000])
     """The grid's numbers of training tokens. The predicted run gets twice the largest."""
-    n_layer: int = 2
+    n_layer: PositiveInt = 2
     """The depth of every model."""
-    block_size: int = 32
+    block_size: TwoOrMore = 32
     """Tokens in a window."""
-    batch_size: int = 12
+    batch_size: PositiveInt = 12
     """Windows in a step."""
-    learning_rate: float = 5e-3
+    learning_rate: PositiveFloat = 5e-3
     """The peak learning rate of every run."""
     output_dir: Path = Path("checkpoints/scaling")
     """Where the runs and the results go. Runs that are already there are not repeated."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.widths, self.budgets = sorted(set(self.widths)), sorted(set(self.budgets))
-        if min(len(self.widths), len(self.budgets)) < 3:
+        if min(len(set(self.widths)), len(set(self.budgets))) < 3:
             raise UserError(
                 "An exponent needs three points. Give 3 or more --widths and --budgets."
             )
         if any(width < 1 or width % HEAD_WIDTH for width in self.widths):
             raise UserError(f"A head is {HEAD_WIDTH} wide. Make --widths multiples of that.")
-        if self.budgets[0] < (step := self.batch_size * self.block_size):
+        if min(self.budgets) < (step := self.batch_size * self.block_size):
             raise UserError(f"One step reads {step:,} tokens. Make --budgets at least that.")
 
 
@@ -127,19 +127,20 @@ def shared_settings(settings: ScalingSettings) -> PretrainSettings:
     shared = {name: getattr(settings, name) for name in names}
     of_data = {each.name for each in fields(DataSettings)}
     reading = {name: value for name, value in vars(settings).items() if name in of_data}
-    run = PretrainSettings(device=settings.device, **reading, **shared)
-    run.tokens_dir = run.output_dir = settings.output_dir
+    folders: dict[str, Any] = dict.fromkeys(("tokens_dir", "output_dir"), settings.output_dir)
+    run = PretrainSettings(device=settings.device, **folders, **reading, **shared)
     text = prepare_text(run)
-    if not len(text.held_out):
+    if not len(text.held_out_windows):
         raise UserError("The law is fitted to held-out loss. Add text, or raise --val-fraction.")
-    if (passes := 2 * settings.budgets[-1] / len(text.train.tokens)) > 2:
+    if (passes := 2 * max(settings.budgets) / len(text.windows.tokens)) > 2:
         warn(
             f"the largest run reads the text {passes:.0f} times, but the law is about new tokens. "
             "Give a longer text as --data."
         )
-    named = {name: str(value) for name, value in reading.items() if not name.endswith("data")}
-    if not settings.ignore_keys:  # so that a folder from before that setting keeps its name
-        del named["ignore_keys"]
+    # The folder's name is stored with its runs, so what goes into it must stay as it is.
+    named = {
+        n: str(value) for n, value in reading.items() if not n.endswith("data") and value != ()
+    }
     folder = f"runs-{fingerprint([text.fingerprint, text.held_out_fingerprint, named, shared])[:8]}"
     return replace(run, output_dir=settings.output_dir / folder, resume=True)
 
@@ -148,8 +149,14 @@ def measure(width: int, budget: int, shared: PretrainSettings) -> Point:
     """Each budget is a run of its own, since a run's learning rate must fall to zero at its end."""
     per_step = shared.batch_size * (shared.block_size or 1)
     steps = budget // per_step
-    run = replace(shared, n_embd=width, n_head=width // HEAD_WIDTH, max_steps=steps)
-    run.eval_every, run.output_dir = steps, shared.output_dir / f"width-{width}-tokens-{budget}"
+    run = replace(
+        shared,
+        n_embd=width,
+        n_head=width // HEAD_WIDTH,
+        max_steps=steps,
+        eval_every=steps,
+        output_dir=shared.output_dir / f"width-{width}-tokens-{budget}",
+    )
     with silenced():
         train(run)
     summary = read_summary(run.output_dir)
@@ -160,7 +167,8 @@ def measure(width: int, budget: int, shared: PretrainSettings) -> Point:
 
 
 def main(settings: ScalingSettings) -> dict[str, Any]:
-    widths, budgets, shared = settings.widths, settings.budgets, shared_settings(settings)
+    widths, budgets = sorted(set(settings.widths)), sorted(set(settings.budgets))
+    shared = shared_settings(settings)
     points = [measure(width, budget, shared) for width, budget in product(widths, budgets)]
     law = fit_law(points)
     misfit = max(abs(law.loss(point.size, point.tokens) - point.loss) for point in points)

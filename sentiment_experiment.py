@@ -14,6 +14,8 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+from pydantic import PositiveFloat, PositiveInt
+
 from data_loader import make_example
 from dpo_train import train_dpo
 from evaluate import score
@@ -32,14 +34,14 @@ from support.rows.pair_files import write_pairs
 from support.rows.reading import PROJECT
 from support.rows.records import IGNORE, Record
 from support.run.data import is_held_out
-from support.settings import GPT2, MachineSettings
+from support.settings import GPT2, MachineSettings, Share, TwoOrMore
 from utils import Sampling, generate_replies, load_tokenizer
 
 # Near-ties are the classifier's noise more than a preference.
 MIN_GAP = 0.5
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class SentimentSettings(MachineSettings):
     model: str = GPT2
     """The model to start from, which is also the reference."""
@@ -47,15 +49,15 @@ class SentimentSettings(MachineSettings):
     """Openings of reviews, one to a line."""
     output_dir: Path = Path("reports/sentiment")
     """Where the pairs, the models and the results go."""
-    betas: tuple[float, ...] = (0.05, 0.2, 1.0)
+    betas: tuple[PositiveFloat, ...] = (0.05, 0.2, 1.0)
     """Train one model for each."""
-    learning_rate: float = 5e-5
+    learning_rate: PositiveFloat = 5e-5
     """The peak learning rate of every run."""
-    val_fraction: float = 0.2
+    val_fraction: Share = 0.2
     """Share of the openings to hold out."""
-    num_samples: int = 4
+    num_samples: TwoOrMore = 4
     """Continuations of each opening."""
-    max_new_tokens: int = 20
+    max_new_tokens: PositiveInt = 20
     """Length of a continuation."""
 
 
@@ -109,8 +111,6 @@ class Experiment:
 
 
 def main(settings: SentimentSettings) -> None:
-    if not all(0 < beta < float("inf") for beta in settings.betas):
-        raise UserError(f"--betas is {settings.betas}. Make each above 0.")
     machine, folder = set_up_machine(settings), settings.output_dir
     train: list[str] = []
     held_out: list[str] = []

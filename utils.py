@@ -7,14 +7,18 @@ the probability of a token that is given. Generation draws a token, appends it a
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
+from typing import Annotated
 
 import torch
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from tiktoken import Encoding
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
 from support.console import counting
+from support.evaluation.scoring import Scorer
 from support.fast.output_layer import fits_in_memory, packed_log_probs, packed_logits
 from support.fast.packing import can_pack
 from support.lm.decoding import (
@@ -28,8 +32,9 @@ from support.lm.decoding import (
 from support.lm.models import Model
 from support.lm.templates import Template
 from support.lm.tokenizer import Tokenizer, as_tokenizer, read_tokenizer
-from support.rows.records import IGNORE, Prompt
-from support.settings import GPT2, Checked, Schedule, TrainSettings
+from support.rows.records import IGNORE, Prompt, Record, prompt_text
+from support.run.groups import Group
+from support.settings import GPT2, Checked, Schedule
 
 
 def load_tokenizer(model: str | Path = GPT2) -> Tokenizer:
@@ -75,15 +80,15 @@ def compute_log_probs(
 # Sampling
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Sampling(Checked):
-    max_new_tokens: int = 80
+    max_new_tokens: PositiveInt = 80
     """Cut a reply off after this many tokens."""
-    temperature: float = 0.0
+    temperature: NonNegativeFloat = 0.0
     """0 always takes the likeliest token. Higher values give unlikely tokens more of a chance."""
-    top_k: int = 0
+    top_k: NonNegativeInt = 0
     """Draw from this many of the likeliest tokens; 0 for all."""
-    top_p: float = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Draw from the likeliest tokens that together have this probability."""
 
     def fit_prompt(self, ids: list[int], context: int, bos: int | None = None) -> list[int]:
@@ -186,6 +191,43 @@ def generate_replies(
     return generate_tokens(model, prompt_ids, template.stop_ids, sampling, seed)
 
 
+def sample_groups(
+    model: Model,
+    template: Template,
+    records: Sequence[Record],
+    reward: Scorer,
+    sampling: Sampling,
+    seeds: Sequence[Sequence[int]],
+    max_length: int,
+) -> list[Group]:
+    """A group of scored replies to each record's prompt: one reply for each of its seeds."""
+    prompts = [template.encode_prompt(record.prompt) for record in records]
+    prompts = [sampling.fit_prompt(ids, max_length, template.bos) for ids in prompts]
+    rows = [prompt for prompt, own in zip(prompts, seeds, strict=True) for _ in own]
+    replies: list[list[int]] = [[] for _ in rows]
+    entropies: list[list[float]] = [[] for _ in rows]
+    for row, token in stream_tokens(
+        model, rows, template.stop_ids, sampling, [*chain(*seeds)], entropies=entropies
+    ):
+        replies[row].append(token)
+
+    groups, start = [], 0
+    for record, prompt, own_seeds in zip(records, prompts, seeds, strict=True):
+        own = slice(start, start := start + len(own_seeds))
+        texts = [template.decode_reply(reply, record.prompt) for reply in replies[own]]
+        group = Group(
+            prompt=prompt,
+            replies=replies[own],
+            rewards=reward.of_each(record, texts),
+            question=prompt_text(record.prompt),
+            texts=texts,
+            stops=[template.has_stopped(reply) for reply in replies[own]],
+            entropy=sum(chain(*entropies[own])),
+        )
+        groups.append(group)
+    return groups
+
+
 def generate_text(
     model: Model,
     tokenizer: Tokenizer | Encoding,
@@ -220,18 +262,21 @@ def learning_rate_factor(step: int, warmup: int, total: int, schedule: Schedule)
 def create_optimizer(
     model: Model,
     total_steps: int,
-    settings: TrainSettings,
+    learning_rate: float,
+    warmup_steps: int | None,  # None for a tenth of the run
+    weight_decay: float,
+    schedule: Schedule,
     betas: tuple[float, float] = (0.9, 0.999),
 ) -> tuple[torch.optim.AdamW, LambdaLR]:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     # Biases and LayerNorm gains set a level or a scale, for which zero is no safer a value.
     groups = [
-        {"params": [w for w in weights if w.ndim >= 2], "weight_decay": settings.weight_decay},
+        {"params": [w for w in weights if w.ndim >= 2], "weight_decay": weight_decay},
         {"params": [w for w in weights if w.ndim < 2], "weight_decay": 0.0},
     ]
     groups = [group for group in groups if group["params"]]  # LoRA trains only matrices
-    optimizer = torch.optim.AdamW(groups, lr=settings.peak_rate, betas=betas, fused=True)
-    warmup = total_steps // 10 if settings.warmup_steps is None else settings.warmup_steps
+    optimizer = torch.optim.AdamW(groups, lr=learning_rate, betas=betas, fused=True)
+    warmup = total_steps // 10 if warmup_steps is None else warmup_steps
     return optimizer, LambdaLR(
-        optimizer, lambda step: learning_rate_factor(step, warmup, total_steps, settings.schedule)
+        optimizer, lambda step: learning_rate_factor(step, warmup, total_steps, schedule)
     )

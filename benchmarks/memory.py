@@ -12,9 +12,10 @@ from pathlib import Path
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from sft_train import SFTSettings, train
+from sft_train import train
 from support.cli import run_script
 from support.console import say
+from support.settings import TrainSettings
 
 
 def live_bytes() -> int:
@@ -25,7 +26,7 @@ def live_bytes() -> int:
     return sum({block.data_ptr(): block.nbytes() for block in blocks}.values())
 
 
-def main(settings: SFTSettings) -> None:
+def main(settings: TrainSettings) -> None:
     held: list[int] = []
     register_optimizer_step_post_hook(lambda *_: held.append(live_bytes()))
     with tempfile.TemporaryDirectory() as folder:
@@ -37,4 +38,4 @@ def main(settings: SFTSettings) -> None:
 
 
 if __name__ == "__main__":
-    run_script(main, SFTSettings, __doc__)
+    run_script(main, TrainSettings, __doc__)

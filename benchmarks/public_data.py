@@ -15,7 +15,7 @@ from support.errors import UserError
 _KEYS = {"sft": ("output",), "pairs": ("chosen", "rejected")}
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class _Settings:
     data: Path = Path("instruction-data-with-preference.json")
     """The file that you downloaded. The four files go beside it."""

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Literal
 
 import torch
+from pydantic import NonNegativeInt, PositiveInt
 
 from benchmarks.processes import run, spread
 from support.cli import run_script
@@ -37,7 +38,7 @@ _GRPO_PROMPTS, _GRPO_BATCH = 24, 4  # each prompt gets 8 replies of up to 48 tok
 _RATES = {"sft": 1e-4, "dpo": 1e-5, "reward": 1e-4, "grpo": 1e-5}
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings(Checked):
     data: Path = SHIPPED_DATA
     """Rows for SFT."""
@@ -49,15 +50,15 @@ class Settings(Checked):
     """The model that every run starts from."""
     parts: tuple[Part, ...] = ("sft", "dpo", "reward", "grpo", "long", "generation", "start-up")
     """What to measure."""
-    max_rows: int = 320
+    max_rows: PositiveInt = 320
     """Train one epoch on this many rows."""
-    batch_size: int = 8
+    batch_size: PositiveInt = 8
     """Rows or pairs in a step."""
     precision: Precision = "auto"
     """For both sides."""
-    repeats: int = 3
+    repeats: PositiveInt = 3
     """Runs of ours and of tuned TRL."""
-    side_repeats: int = 1
+    side_repeats: NonNegativeInt = 1
     """Runs of TRL's defaults and of the two allocator lines, for SFT and DPO."""
 
 
@@ -115,7 +116,9 @@ class Benchmark:
         say(f"  {who}: {last['seconds']:.1f} s, {cost.gigabytes:.2f} GB", "dim")
         return last["seconds"], cost.seconds, cost.gigabytes, last["step"]
 
-    def race(self, method: str, data: Path, side_repeats: int, max_length: int = 256) -> None:
+    def race(
+        self, method: str, data: Path, side_repeats: NonNegativeInt, max_length: int = 256
+    ) -> None:
         repeats = dict.fromkeys((OURS, TUNED), self.settings.repeats)
         repeats |= dict.fromkeys((OURS_PLAIN, TUNED_PLAIN, DEFAULTS), side_repeats)
         runs: dict[str, list[tuple[float, ...]]] = {who: [] for who in repeats if repeats[who]}

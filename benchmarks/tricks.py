@@ -33,7 +33,7 @@ STEPS = 7
 EVERY_POSITION = "logits only where a token is learned"
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     pairs: Path = SHIPPED_PAIRS
     """An SFT step reads the chosen side of 8 of these, and a DPO step both sides."""

@@ -19,7 +19,7 @@ from support.lm.hub import model_folder
 from support.settings import GPT2, Precision
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     commits: tuple[str, ...] = ("239a786",)
     """Commits to time as well as the working tree."""

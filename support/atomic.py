@@ -12,7 +12,8 @@ from pathlib import Path
 from support.errors import UserError, first_line, is_out_of_memory
 
 DRAFT = ".in-progress"
-FINISHED = ".finished"
+# Where a finished run may wait to be moved up. Only format version 1 used the first.
+_WAITING = (".finished", DRAFT)
 
 
 def file_names(folder: Path) -> list[str]:
@@ -79,7 +80,7 @@ def finished_files(draft: Path) -> list[str] | None:
 
 def move_finished_run_up(folder: Path) -> None:
     """Put a finished run in the earlier one's place. If cut short, the next call goes on."""
-    for draft in (folder / FINISHED, folder / DRAFT):  # release 239a786 used the first
+    for draft in (folder / name for name in _WAITING):
         if (listed := finished_files(draft)) is None:
             continue
         try:

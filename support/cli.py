@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_origin
 
 import tyro
 
@@ -17,22 +17,15 @@ from support.commands import command, script
 from support.config_files import read_config
 from support.console import say, visible
 from support.errors import Stopped, UserError, is_out_of_memory
-from support.settings import MachineSettings, flag
+from support.settings import flag
 
 Settings = TypeVar("Settings")
 
-USUAL: Any = ...  # as an argument's default: a config file's value, or else the setting's default
-
 # Two ways to say one thing. A flag for one also overrides the other in a config file.
-_RIVALS = {
-    "epochs": "max_steps",
-    "val_fraction": "val_data",
-    "val_data": "val_fraction",
-    "data": "more_data",
-}
+_RIVALS = {"epochs": "max_steps", "val_fraction": "val_data", "val_data": "val_fraction"}
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Configurable:
     config: Path | None = None
     """A YAML, TOML or JSON file of these settings. Flags win over it."""
@@ -45,12 +38,7 @@ def run_script(
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # not every console can show every character
     try:
-        parsed = _parse(settings, description)
-        if isinstance(parsed, MachineSettings):  # scripts of release 239a786 count on this
-            import torch
-
-            torch.manual_seed(parsed.seed)
-        main(parsed)
+        main(_parse(settings, description))
     except UserError as error:
         sys.exit(visible(f"Error: {error}"))
     except OSError as error:
@@ -82,18 +70,20 @@ def _unchecked(settings: type) -> Any:
 def from_keywords(settings: type[Settings], arguments: dict[str, Any], **renamed: str) -> Settings:
     """Settings from a function's locals(), whose `options` may hold any flag, `config` included.
 
-    `renamed` gives the setting for an argument that has another name.
+    None leaves a setting at its default. `renamed` gives the setting for an argument that has
+    another name.
     """
-    named = {name: value for name, value in arguments.items() if value is not USUAL}
+    named = {name: value for name, value in arguments.items() if value is not None}
     given, unchecked = dict(named.pop("options")), _unchecked(settings)
     known = [field.name for field in fields(unchecked)]
     for name, value in named.items():
-        if (setting := renamed.get(name, name)) in given:
+        if given.get(setting := renamed.get(name, name)) is not None:
             raise UserError(f"{name} and {setting} are the same setting. Pass one.")
         given[setting] = value
     for name in given.keys() - set(known):
         close = "".join(f' Did you mean "{each}"?' for each in get_close_matches(name, known, n=1))
         raise UserError(f'"{name}" is not a setting.{close}')
+    given = {name: value for name, value in given.items() if value is not None}
     path = given.pop("config", None)
     from_file = read_config(Path(path).expanduser(), unchecked) if path else {}
     for name in given:
@@ -110,10 +100,10 @@ def _parse(settings: type[Settings], description: str | None) -> Settings:
     path, words = found.config, sys.argv[1:]
     if sum(word.partition("=")[0] in ("--val-data", "--val_data") for word in words) > 1:
         raise UserError("--val-data takes one name. Put the files in a folder, and give that.")
-    if len(found.data) > 1:  # left alone, tyro would keep the last without a word
-        if not hasattr(settings, "more_data"):
+    if len(found.data) > 1:  # of "--data a --data b", tyro would keep the last without a word
+        if not any(f.name == "data" and get_origin(f.type) is tuple for f in fields(unchecked)):
             raise UserError("This script reads one --data. Join the files, or run it for each.")
-        words = [*others, *(["--config", str(path)] if path else []), f"--data={found.data[0]}"]
+        words = [*others, *(["--config", str(path)] if path else []), "--data", *found.data]
     from_file = read_config(path, unchecked) if path else {}
     for word in words:
         if word.startswith("--"):
@@ -128,13 +118,7 @@ def _parse(settings: type[Settings], description: str | None) -> Settings:
         description=description,
         config=style,
     )
-    values = {name: value for name, value in vars(flags).items() if name != "config"}
-    for name, value in values.items():  # no shell expands a ~ in a config file, or on Windows
-        if isinstance(value, Path):
-            values[name] = Path(os.path.expanduser(value))  # noqa: PTH111 (never raises)
-    if len(found.data) > 1:
-        values["more_data"] = (*found.data[1:], *values["more_data"])
-    return settings(**values)
+    return settings(**{name: value for name, value in vars(flags).items() if name != "config"})
 
 
 def _how_to_continue(settings: type) -> str:

@@ -7,12 +7,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-import tyro
 import yaml
 
 from support.errors import UserError, first_line
-from support.rows.files import read_text
-from support.settings import flag
+from support.settings import as_declared
 
 MAX_BYTES = 100_000
 
@@ -41,7 +39,7 @@ _PARSERS: dict[str, Any] = {
     ".toml": tomllib.loads,
     **dict.fromkeys((".yaml", ".yml"), lambda text: yaml.load(text, _Loader)),
 }
-_SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NOTHING = ("", "~", "null", "None")  # as YAML and the flags spell None
 
 
 def read_config(path: Path, settings: type) -> dict[str, Any]:
@@ -57,13 +55,9 @@ def read_config(path: Path, settings: type) -> dict[str, Any]:
         if name in values:
             raise UserError(f'{path}: "{key}" stands twice. Keep one.')
         try:
-            if name == "data" and isinstance(value, list) and value[1:] and "more_data" in known:
-                values["more_data"] = _convert("more_data", value[1:], settings, False)
-                value = value[0]
-            is_switch = known[name].type in (bool, bool | None) and value is not None
-            values[name] = _convert(name, value, settings, is_switch)
-        except (SystemExit, KeyError):
-            raise UserError(f'{path}: "{key}" cannot have that value. See --help.') from None
+            values[name] = as_declared(name, None if value in _NOTHING else value, known[name].type)
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from None
     return values
 
 
@@ -75,9 +69,7 @@ def _parse(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_BYTES:
         raise UserError(f"{path} is over {MAX_BYTES:,} bytes. Pass a data file as --data.")
     try:
-        content = _PARSERS[path.suffix.lower()](read_text(path))
-    except UserError:
-        raise
+        content = _PARSERS[path.suffix.lower()](path.read_text(encoding="utf-8-sig"))
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
@@ -86,14 +78,3 @@ def _parse(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict | None):
         raise UserError(f"{path} holds no settings. Give each a name and a value.")
     return content or {}
-
-
-def _convert(name: str, value: object, settings: type, is_switch: bool) -> Any:
-    items = value if isinstance(value, list) else [value]
-    if any(isinstance(item, list | dict) for item in items):
-        raise KeyError(name)
-    if is_switch:
-        return _SWITCHES[str(value).lower()]
-    words = ["None" if item in (None, "null", "~", "") else str(item) for item in items]
-    parsed: object = tyro.cli(settings, args=[flag(name), *words], console_outputs=False)
-    return getattr(parsed, name)

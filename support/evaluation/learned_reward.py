@@ -8,14 +8,11 @@ import torch
 
 from support.errors import UserError
 from support.fast.output_layer import last_hidden_states
-from support.lm.decoding import context_length
 from support.lm.devices import choose_machine
 from support.lm.models import Model, load_config, load_model
-from support.lm.scalar_head import describes_scalar_head
-from support.lm.templates import Template, default_template
-from support.lm.tokenizer import read_tokenizer
+from support.lm.scalar_head import apply_head, describes_scalar_head
 from support.rows.records import Prompt, ask
-from support.run.run_file import read_run
+from support.run.checkpoint import open_checkpoint
 from support.settings import MachineSettings
 
 _TOKENS_PER_BATCH = 2048
@@ -25,12 +22,10 @@ class LearnedReward:
     """It reads text in its own template, so it can score a model that has another tokenizer."""
 
     def __init__(self, folder: Path, settings: MachineSettings) -> None:
-        config, run, tokenizer = load_config(folder), read_run(folder), read_tokenizer(folder)
-        if not describes_scalar_head(config):
+        if not describes_scalar_head(load_config(folder)):
             raise UserError(f"{folder} is no reward model. Give --reward a folder with one.")
-        self._folder, self._machine = folder, choose_machine(settings)
-        self._template = Template(run.template if run else default_template(tokenizer), tokenizer)
-        self._context = context_length(config)
+        opened, self._machine = open_checkpoint(folder), choose_machine(settings)
+        self._folder, self._template, self._context = folder, opened.template, opened.context
 
     @cached_property
     def _model(self) -> Model:
@@ -54,6 +49,5 @@ class LearnedReward:
         for first in range(0, len(sequences), size):
             with self._machine.autocast():
                 hidden = last_hidden_states(self._model, sequences[first : first + size])
-            with torch.autocast(hidden.device.type, enabled=False):
-                found += self._model.score(hidden)[:, 0].tolist()
+            found += apply_head(self._model, hidden).tolist()
         return list(map(dict(zip(distinct, found, strict=True)).__getitem__, replies))

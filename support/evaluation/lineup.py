@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar
 
+from pydantic import PositiveInt
+
 from support.commands import script
 from support.console import count, say, warn
 from support.errors import UserError
 from support.evaluation.multiple_choice import Question, read_questions
 from support.evaluation.scoring import Scorer, load_reward
 from support.evaluation.text_metrics import ENDS_WITH_EXAMPLE
-from support.lm.decoding import context_length
 from support.lm.hub import full_name, is_local
 from support.lm.models import load_config, refuse_reward_model
 from support.lm.templates import Template, default_template
@@ -21,15 +22,16 @@ from support.rows.pair_files import require_pairs
 from support.rows.reading import PROJECT, DataFile, read_data_file
 from support.rows.records import DEMO_PROMPTS, Prompt, Record, ask, with_system
 from support.rows.sources import full_path
+from support.run.checkpoint import open_checkpoint
 from support.run.data import MAX_LENGTH, check_characters
 from support.run.inheriting import for_another_file, inherit
-from support.run.run_file import Run, read_run
-from support.settings import SFT_DIR, STAGES, DataSettings, MachineSettings
+from support.run.run_file import RunFile, read_run
+from support.settings import SFT_DIR, STAGES, DataSettings, MachineSettings, RewardName
 
 GENERAL_TEXT = PROJECT / "support" / "data" / "general_text.jsonl"
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class EvaluateSettings(DataSettings, MachineSettings):
     val_fraction: ClassVar[None] = None  # type: ignore[misc]
     val_data: ClassVar[None] = None  # type: ignore[misc]
@@ -44,11 +46,11 @@ class EvaluateSettings(DataSettings, MachineSettings):
     the first."""
     output_dir: Path = Path("reports")
     """Where the report goes."""
-    max_rows: int = 200
+    max_rows: PositiveInt = 200
     """Most rows, and most pairs, to score."""
-    max_new_tokens: int = 64
+    max_new_tokens: PositiveInt = 64
     """A reply that has not ended after this many tokens does not count as stopping."""
-    reward: str | None = None
+    reward: RewardName | None = None
     """A name in rewards.py, FILE.py:FUNCTION, or a reward model's folder. By default the one that
     DPO or GRPO used if it is in rewards.py, else no-repeats."""
     habit: str = ENDS_WITH_EXAMPLE
@@ -58,8 +60,6 @@ class EvaluateSettings(DataSettings, MachineSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        one = isinstance(self.models, str | Path)
-        self.models = [str(self.models)] if one else list(map(str, self.models))
         try:
             re.compile(self.habit)
         except re.error as error:
@@ -70,7 +70,7 @@ class EvaluateSettings(DataSettings, MachineSettings):
 class Entrant:
     label: str
     name: str
-    run: Run | None
+    run: RunFile | None
     template: Template
     max_length: int
 
@@ -119,13 +119,13 @@ def choose_lineup(
         refuse_reward_model(name, load_config(name))
     runs = {name: read_run(name) for name in names.values()}
     trained = {name: run for name, run in runs.items() if run}
-    first_run = next((run for run in trained.values() if run.is_post_training), None)
+    first_run = next((run for run in trained.values() if not run.is_base_model), None)
     last_aligned = next((name for name in reversed(trained) if trained[name].has_reference), None)
 
     given, settings = settings, inherit(settings, first_run)
     val_data = first_run.settings.get("val_data") if first_run and not given.data else None
     reading = for_another_file(settings, first_run, val_data) if val_data else settings
-    file = read_data_file(val_data or settings.sources, reading, needs_reply=False)
+    file = read_data_file(val_data or settings.data, reading, needs_reply=False)
     file.describe()
     rows = _unseen_rows(file, list(trained.values()), settings.max_rows, warnings)
 
@@ -143,15 +143,16 @@ def choose_lineup(
         pairs = _read_pairs(read_data_file(saved_pairs), trained, settings, warnings)
 
     def enter(label: str, name: str) -> Entrant:
-        run, tokenizer = runs.get(name) or read_run(name), read_tokenizer(name)
         # An untrained model gets the others' template, unless that needs tokens which it lacks.
-        shared = first_run.template if first_run else None
-        usual = shared if shared in ("instruction", "none") else default_template(tokenizer)
-        own = run.template if run and run.is_post_training else usual
-        template = Template(given.template or own, tokenizer)
-        check_characters(file.path, rows, tokenizer)
-        max_length = min(settings.max_length or MAX_LENGTH, context_length(load_config(name)))
-        return Entrant(label, name, run, template, max_length)
+        run, template = read_run(name), given.template
+        if not template and (not run or run.is_base_model):
+            shared = first_run.template if first_run else None
+            is_plain = shared in ("instruction", "none")
+            template = shared if is_plain else default_template(read_tokenizer(name))
+        opened = open_checkpoint(name, template)
+        check_characters(file.path, rows, opened.template.tokenizer)
+        max_length = min(settings.max_length or MAX_LENGTH, opened.context)
+        return Entrant(label, name, run, opened.template, max_length)
 
     entrants = [enter(label, name) for label, name in names.items()]
     wanted = settings.reference or entrants[0].name
@@ -201,12 +202,12 @@ def choose_lineup(
     )
 
 
-def _training_rows(run: Run, scored: DataFile, warnings: list[str]) -> list[Record]:
+def _training_rows(run: RunFile, scored: DataFile, warnings: list[str]) -> list[Record]:
     file = scored
     if file.fingerprint != run.data_fingerprint:
         try:
             settings = inherit(DataSettings(), run)
-            file = read_data_file(settings.sources, settings, needs_reply=False)
+            file = read_data_file(settings.data, settings, needs_reply=False)
         except (UserError, OSError):
             warnings.append("the training file does not open, so copying from it is not scored.")
             return []
@@ -240,7 +241,7 @@ def _label(models: list[str]) -> dict[str, str]:
     }
 
 
-def _parent_of(name: str, run: Run, entrants: list[Entrant], warnings: list[str]) -> str:
+def _parent_of(name: str, run: RunFile, entrants: list[Entrant], warnings: list[str]) -> str:
     """The model that a run started from, even if its folder has moved since."""
     for entrant in entrants:
         if entrant.run and entrant.run.id == run.parent_id:
@@ -258,14 +259,16 @@ def _parent_of(name: str, run: Run, entrants: list[Entrant], warnings: list[str]
 
 
 def _read_pairs(
-    file: DataFile, runs: dict[str, Run], settings: EvaluateSettings, warnings: list[str]
+    file: DataFile, runs: dict[str, RunFile], settings: EvaluateSettings, warnings: list[str]
 ) -> list[Record]:
     file.describe()
-    require_pairs(file.records, file.path)
+    require_pairs(file.records)
     return _unseen_rows(file, list(runs.values()), settings.max_rows, warnings)
 
 
-def _unseen_rows(file: DataFile, runs: list[Run], limit: int, warnings: list[str]) -> list[Record]:
+def _unseen_rows(
+    file: DataFile, runs: list[RunFile], limit: int, warnings: list[str]
+) -> list[Record]:
     """Of a training file, the rows that were held out. Of any other file, every row."""
     seen = {key for run in runs for key in run.trained_on}
     rows = file.records
@@ -273,13 +276,12 @@ def _unseen_rows(file: DataFile, runs: list[Run], limit: int, warnings: list[str
         run
         for run in runs
         if file.fingerprint == run.data_fingerprint
-        or str(full_path(file.path))
-        in (run.settings.get("data"), *run.settings.get("more_data", ()))
+        or str(full_path(file.path)) in run.settings["data"]
     ]:
         unseen = [row for row in rows if row.key not in seen]
         held_out = {key for run in own for key in run.held_out}
         rows = [row for row in unseen if row.key in held_out] or unseen or rows
-    if any(not run.is_post_training and not run.trained_on for run in own):
+    if any(run.is_base_model and not run.trained_on for run in own):
         warnings.append(f"a model was pretrained on {file.path.name}, so the metrics flatter it.")
     if len(rows) > limit:
         say(f"Scoring {limit:,} of those {len(rows):,} rows. See --max-rows.")

@@ -133,7 +133,7 @@ def _shaded(pair: RankedPair, tokenizer: Tokenizer) -> dict[str, Any]:
 
 def _page(summary: dict[str, Any], results: list[Measured]) -> str:
     curves = {
-        entrant.label: base64.b64encode(_png(plot_run(entrant.run, lines))).decode()
+        entrant.label: base64.b64encode(_png(plot_run(entrant.run.initial_metrics, lines))).decode()
         for entrant in (result.entrant for result in results)
         if entrant.run and (lines := read_metrics(entrant.name))
     }

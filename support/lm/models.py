@@ -44,7 +44,6 @@ def load_model(
     four_bit: bool = False,
     to_be_sharded: bool = False,
     scalar_head: bool = False,  # in place of the output layer; a new one if the folder has none
-    for_lora: bool = False,  # has no effect; earlier releases took it
 ) -> Model:
     """The model in fp32, whatever type it is stored in, and with dropout off."""
     config, folder = load_config(name), model_folder(name, weights=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from support.fast.packing import without_ddp
 from support.lm.chat_template import chat_template, with_default_system
 from support.lm.templates import Template
 from support.lm.tokenizer import Tokenizer
@@ -18,6 +19,12 @@ _PAD = "<|pad|>"
 def describes_scalar_head(config: Any) -> bool:
     kinds = getattr(config, "architectures", None) or ()  # gpt.py's own config has none
     return any("ForSequenceClassification" in kind for kind in kinds) and config.num_labels == 1
+
+
+def apply_head(model: Any, hidden: torch.Tensor) -> torch.Tensor:
+    """The head, a linear layer from [replies, width] to [replies], always in fp32."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        return without_ddp(model).score(hidden)[:, 0]
 
 
 def _with_pad_token(template: Template) -> Tokenizer:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
@@ -15,35 +14,33 @@ from support.console import count, excerpt, heading, say
 from support.errors import UserError
 from support.lm.templates import Template
 from support.lm.tokenizer import Tokenizer, character_tokenizer, read_tokenizer
-from support.pretraining.settings import TextSettings, with_defaults
+from support.pretraining.settings import TextSettings
 from support.pretraining.token_files import END, Pieces, text_pieces, token_stream
 from support.pretraining.windows import Windows
 from support.rows.files import is_table
-from support.rows.reading import DataFile
+from support.rows.reading import read_data_file
 from support.rows.records import Record, prompt_text
 from support.rows.sources import ROW_TYPES
-from support.run.data import Prepared, check_characters, split_rows
-from support.run.editions import read_training_file
+from support.run.data import Data, check_characters, chosen_defaults, split_rows, with_full_paths
 from support.run.overwriting import check_output_dir
 from support.run.recipe import fingerprint
-from support.run.run_file import Run, read_run
-from support.settings import GPT2
+from support.run.run_file import RunFile, read_run
+from support.run.saves import as_resumed
+from support.settings import GPT2, filled_in
 
-ROW_FILES = ROW_TYPES
 _TOKEN_FILE = re.compile(r"tokens-[0-9a-f]{16}\.bin")
 
-Settings = TypeVar("Settings", bound=TextSettings)
 
+@dataclass(frozen=True, kw_only=True)
+class Corpus(Data):
+    """It has rows only if the text came from rows."""
 
-@dataclass(kw_only=True)
-class Corpus(Prepared[Settings]):
-    train: Windows
-    held_out: Windows
-    trained_on: list[str]  # keys of rows, if the text came from rows
+    windows: Windows
+    held_out_windows: Windows
 
     @property
     def opening(self) -> list[int]:
-        return self.train.tokens[: 14 if self.template.tokenizer.characters else 4].tolist()
+        return self.windows.tokens[: 14 if self.template.tokenizer.characters else 4].tolist()
 
 
 @dataclass
@@ -62,8 +59,9 @@ class _Text:
             raise UserError(f"{self.path} is empty. Give it some text.")
 
 
-def prepare_text(given: Settings) -> Corpus[Settings]:
-    settings = with_defaults(given)
+def prepare_text(given: TextSettings) -> Corpus:
+    settings, resumed = as_resumed(given)
+    settings = with_full_paths(filled_in(settings, settings.dependent_defaults([]) | resumed))
     check_output_dir(settings)
     parent = read_run(settings.model) if settings.model else None
     texts = _read(settings, parent)
@@ -90,34 +88,36 @@ def prepare_text(given: Settings) -> Corpus[Settings]:
     if len(held_out) > settings.eval_windows:
         say(f"A check scores {settings.eval_windows:,} of the {len(held_out):,} held-out windows.")
     held_out_id = fingerprint([texts[-1].fingerprint, len(held_out.tokens)])
+    settings = replace(settings, tokenizer="char" if tokenizer.characters else "bpe")
     return Corpus(
-        settings=replace(settings, tokenizer="char" if tokenizer.characters else "bpe"),
+        settings=settings,
+        defaults=chosen_defaults(given, settings),
         template=Template("none", tokenizer),
         parent=parent,
         fingerprint=texts[0].fingerprint,
-        held_out_keys=sorted({row.key for text in texts[1:] for row in text.rows}),
         held_out_fingerprint=held_out_id if len(held_out) else "",
-        train=train,
-        held_out=held_out,
-        trained_on=[row.key for row in texts[0].rows],
+        train=texts[0].rows,
+        held_out=[row for text in texts[1:] for row in text.rows],
+        windows=train,
+        held_out_windows=held_out,
     )
 
 
-def show_batch(text: Corpus[Settings]) -> None:
+def show_batch(text: Corpus) -> None:
     batch, time = text.settings.batch_size, text.settings.block_size
     heading(f"A batch is {batch} windows of {time} + 1 tokens. The text's first window begins:")
-    window = text.train.read([0])[0, :9].tolist()
+    window = text.windows.read([0])[0, :9].tolist()
     for name, ids in (("inputs", window[:-1]), ("targets", window[1:])):
         pieces = [text.template.tokenizer.decode([token]) for token in ids]
         say(f"{name:<9}{ids}  {excerpt('|'.join(pieces))}")
     say()
 
 
-def _read(settings: TextSettings, parent: Run | None) -> list[_Text]:
+def _read(settings: TextSettings, parent: RunFile | None) -> list[_Text]:
     """The text to train on, and then the held-out text if it is another."""
-    paths = [path for path in (settings.data, settings.val_data) if path]
+    paths = [path for path in (settings.data[0], settings.val_data) if path]
     has_columns = any(value for name, value in vars(settings).items() if name.endswith("_column"))
-    kinds = {has_columns or bool(settings.more_data) or _has_rows(path) for path in paths}
+    kinds = {has_columns or len(settings.data) > 1 or _has_rows(path) for path in paths}
     if len(kinds) > 1:
         raise UserError("One of --data and --val-data has rows, and one plain text. Use one kind.")
     if kinds == {False}:
@@ -128,23 +128,20 @@ def _read(settings: TextSettings, parent: Run | None) -> list[_Text]:
             )
         return texts
 
-    def texts_of(file: DataFile) -> list[_Text]:
-        # Held out as SFT will hold them out, so that it is not tested on what was seen here.
-        sides = split_rows(file, settings, parent)
-        return [
-            _Text(path, partial(_row_pieces, path, rows), rows)
-            for path, rows in zip((paths[0], paths[-1]), sides, strict=True)
-            if rows
-        ]
-
-    file = read_training_file(settings, recorded=lambda file: texts_of(file)[0].fingerprint)
+    file = read_data_file(settings.data, settings)
     file.describe()
-    return texts_of(file)
+    # Held out as SFT will hold them out, so that it is not tested on what was seen here.
+    sides = split_rows(file, settings, parent)
+    return [
+        _Text(path, partial(_row_pieces, path, rows), rows)
+        for path, rows in zip((paths[0], paths[-1]), sides, strict=True)
+        if rows
+    ]
 
 
 def _has_rows(path: Path) -> bool:
     """Or else it is one plain text, which is read a piece at a time."""
-    if path.suffix.lower() in (*ROW_FILES, ".gz") or not path.is_file():
+    if path.suffix.lower() in (*ROW_TYPES, ".gz") or not path.is_file():
         return True
     return is_table(path, next(text_pieces(path)))
 

@@ -1,20 +1,21 @@
 """Pretraining's settings, and the defaults that depend on whether there is a --model."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
 from support.errors import UserError
 from support.pretraining.gpt_files import read_sizes
-from support.rows.reading import SHIPPED_DATA, find_data
-from support.rows.sources import full_path
-from support.run.data import VAL_FRACTION
-from support.settings import PRETRAIN_DIR, TrainSettings, flag
+from support.rows.reading import SHIPPED_DATA
+from support.settings import PRETRAIN_DIR, Share, TrainSettings, TwoOrMore, flag
 
 _USUAL_SIZES = {"n_layer": 4, "n_head": 4, "n_embd": 128, "block_size": 64}
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class TextSettings(TrainSettings):
     max_length: ClassVar[None] = None  # type: ignore[misc]
     template: ClassVar[None] = None  # type: ignore[misc]
@@ -23,43 +24,56 @@ class TextSettings(TrainSettings):
     lora_rank: ClassVar[int] = 0  # type: ignore[misc]
     gradient_checkpointing: ClassVar[bool] = False  # type: ignore[misc]
     load_in_4bit: ClassVar[bool] = False  # type: ignore[misc]
-    can_shard = False
 
-    data: Path | None = None
+    data: tuple[Path, ...] = ()
     """Plain text, or a file of rows whose text is joined. By default the shipped rows."""
-    val_fraction: float | None = None
+    val_fraction: Share | None = None
     """Share of the text to hold out, from its end; 0 trains on all. By default 0.1."""
-    model: str | None = None
+    model: str | None = None  # type: ignore[assignment]
     """Go on from this GPT-2, with its size and tokenizer, in place of random weights."""
     tokenizer: Literal["char", "bpe"] | None = None
     """A token for each character, or GPT-2's 50,257 pieces of words, whose output layer makes a
     step of the default model about ten times as slow. By default char."""
-    n_layer: int | None = None
+    n_layer: PositiveInt | None = None
     """Depth: the number of blocks. By default 4."""
-    n_head: int | None = None
+    n_head: PositiveInt | None = None
     """Attention heads in a block. They share out the width. By default 4."""
-    n_embd: int | None = None
+    n_embd: PositiveInt | None = None
     """Width: how many numbers stand for a token. By default 128."""
-    block_size: int | None = None
+    block_size: TwoOrMore | None = None
     """Context: the tokens in a window. By default 64."""
     output_dir: Path = PRETRAIN_DIR
     """Where the trained model goes."""
     tokens_dir: Path | None = None
     """Where the tokenized text is kept, so that runs can share it. By default --output-dir."""
-    max_steps: int | None = None
+    max_steps: PositiveInt | None = None
     """Optimizer steps. By default 2,000, or 60 with --model."""
-    epochs: float | None = None  # type: ignore[assignment]
+    epochs: PositiveFloat | None = None
     """Passes over the text, in place of --max-steps."""
-    batch_size: int = 12
+    batch_size: PositiveInt = 12
     """Windows in one forward pass of one process."""
-    warmup_steps: int | None = None
+    learning_rate: PositiveFloat | None = None
+    """The peak learning rate. By default 5e-3, less past a width of 128, and 1e-4 with --model."""
+    warmup_steps: NonNegativeInt | None = None
     """Steps over which the learning rate climbs to its peak. By default a tenth of the run."""
-    weight_decay: float = 0.1
+    weight_decay: NonNegativeFloat = 0.1
     """AdamW's pull of the weight matrices towards zero."""
-    log_every: int = 100
+    log_every: PositiveInt = 100
     """Steps between lines of metrics."""
-    eval_windows: int | None = None
+    eval_windows: PositiveInt | None = None
     """Most held-out windows to score in a check. By default 2,048, or 128 with --model."""
+
+    def dependent_defaults(self, rows: Sequence[Any]) -> dict[str, Any]:
+        sizes = _sizes(self)
+        # A wider layer adds up more weights, so the same step in each moves its output further.
+        from_scratch = 5e-3 * 128 / max(sizes["n_embd"], 128)
+        steps, windows, rate = (60, 128, 1e-4) if self.model else (2000, 2048, from_scratch)
+        return sizes | {
+            "data": SHIPPED_DATA,
+            "max_steps": None if self.epochs else steps,
+            "learning_rate": rate,
+            "eval_windows": windows,
+        }
 
 
 def _sizes(settings: TextSettings) -> dict[str, Any]:
@@ -83,19 +97,3 @@ def _sizes(settings: TextSettings) -> dict[str, Any]:
         if size != own[name]:
             raise UserError(f"{settings.model} has {flag(name)} {own[name]}. Drop that flag.")
     return {name: own[name] for name in _USUAL_SIZES} | {"block_size": block_size}
-
-
-def with_defaults(settings: TextSettings) -> Any:
-    settings = replace(settings, **_sizes(settings))
-    steps, windows = (60, 128) if settings.model else (2000, 2048)
-    usual_share = None if settings.val_data else VAL_FRACTION
-    return replace(
-        settings,
-        data=full_path(find_data(settings.data or SHIPPED_DATA)),
-        more_data=tuple(full_path(find_data(path)) for path in settings.more_data),
-        val_data=full_path(find_data(settings.val_data)) if settings.val_data else None,
-        val_fraction=usual_share if settings.val_fraction is None else settings.val_fraction,
-        max_steps=settings.max_steps or (None if settings.epochs else steps),
-        learning_rate=settings.peak_rate,
-        eval_windows=settings.eval_windows or windows,
-    )

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-Starts = list[int]  # a batch: where in the stream each of its windows begins
+Starts = list[int]  # where in the stream each of some windows begins
 
 
 @dataclass
@@ -30,29 +30,26 @@ class Windows:
         places = np.array(starts)[:, None] + np.arange(self.block_size + 1)
         return torch.from_numpy(self.tokens[places].astype(np.int64))
 
-    def spread(self, limit: int, batch_size: int) -> list[Starts]:
-        """Batches of every window, or of `limit` that are evenly spaced."""
+    def spread(self, limit: int) -> Starts:
+        """Every window, or `limit` that are evenly spaced."""
         wanted = min(limit, len(self))
-        starts = [index * len(self) // wanted * self.block_size for index in range(wanted)]
-        return [starts[i : i + batch_size] for i in range(0, wanted, batch_size)]
+        return [index * len(self) // wanted * self.block_size for index in range(wanted)]
 
 
-class Plan(Sequence[list[Starts]]):
-    """Each optimizer step's batches. A step is worked out when it is asked for, from the seed."""
+class Plan(Sequence[Starts]):
+    """Each optimizer step's windows. A step is worked out when it is asked for, from the seed."""
 
-    def __init__(self, windows: Windows, shape: tuple[int, int], steps: int, seed: int) -> None:
-        self.windows, self.shape, self.steps, self.seed = windows, shape, steps, seed
+    def __init__(self, windows: Windows, step_size: int, steps: int, seed: int) -> None:
+        self.windows, self.step_size, self.steps, self.seed = windows, step_size, steps, seed
         self._epoch = lru_cache(maxsize=2)(self._shuffle)
 
     def __len__(self) -> int:
         return self.steps
 
     def __getitem__(self, step: Any) -> Any:
-        size = math.prod(self.shape)
-        first = range(self.steps)[step] * size
+        first, size = range(self.steps)[step] * self.step_size, self.step_size
         places = (divmod(place, len(self.windows)) for place in range(first, first + size))
-        starts = [self._epoch(epoch)[index] for epoch, index in places]
-        return np.reshape(starts, self.shape).tolist()
+        return [int(self._epoch(epoch)[index]) for epoch, index in places]
 
     def _shuffle(self, epoch: int) -> np.ndarray:
         """One pass over the text. Each pass makes its cuts in other places."""
@@ -61,7 +58,7 @@ class Plan(Sequence[list[Starts]]):
         return np.minimum(starts, len(self.windows.tokens) - block - 1)
 
 
-def plan_windows(windows: Windows, settings: Any, processes: int = 1) -> Plan:
-    shape = settings.grad_accum * processes, settings.batch_size
-    steps = settings.max_steps or math.ceil(settings.epochs * len(windows) / math.prod(shape))
-    return Plan(windows, shape, steps, settings.seed)
+def plan_windows(
+    windows: Windows, step_size: int, epochs: float, max_steps: int | None, seed: int
+) -> Plan:
+    return Plan(windows, step_size, max_steps or math.ceil(epochs * len(windows) / step_size), seed)

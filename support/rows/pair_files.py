@@ -9,25 +9,25 @@ from support.errors import UserError
 from support.rows.records import Record, Turn, ask, reply_turn
 
 
-def check_pairs(records: list[Record], path: Path, val_path: Path | None, may_mix: bool) -> None:
+def check_pairs(records: list[Record], may_mix: bool) -> None:
     """Every row needs a prompt. Unless `may_mix`, all of them are pairs or none is."""
-    if any(record.kind != "reply" for record in records):
+    if bare := next((record for record in records if record.kind != "reply"), None):
         raise UserError(
-            f"{path} has text or tokens with no prompt. Pass prompts or pairs as --data."
+            f"{bare.place('The data')}: this row has text or tokens with no prompt. Pass prompts "
+            "or pairs as --data."
         )
     single = [record for record in records if record.rejected is None]
     if 0 < len(single) < len(records) and not may_mix:
-        name = f"{path} or {val_path}" if val_path else path
         raise UserError(
-            f"{single[0].place(name)}: this row is no pair, though others are. "
+            f"{single[0].place('The data')}: this row is no pair, though others are. "
             'Give it "chosen" and "rejected", or pass --pairs-from.'
         )
 
 
-def require_pairs(records: list[Record], path: Path) -> None:
+def require_pairs(records: list[Record]) -> None:
     if single := next((record for record in records if record.rejected is None), None):
         raise UserError(
-            f'{single.place(path)}: this is no pair. Give it "chosen" and "rejected", or '
+            f'{single.place("The data")}: this is no pair. Give it "chosen" and "rejected", or '
             "use a file of pairs, such as the pairs.jsonl that a DPO run saves."
         )
 

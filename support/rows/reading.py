@@ -91,6 +91,10 @@ def find_data(path: Path | str) -> Path:
     return Path(path).expanduser()
 
 
+def is_shipped(path: Path) -> bool:
+    return path in (SHIPPED_DATA, SHIPPED_PAIRS) or path.parent == PROJECT / "support" / "data"
+
+
 def data_paths(source: Source) -> list[Path]:
     return list(map(find_data, [source] if isinstance(source, str | Path) else source))
 

@@ -2,103 +2,109 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any
 
 from support.console import count, say, warn
 from support.errors import UserError
-from support.lm.decoding import context_length
-from support.lm.models import load_config
 from support.lm.template_check import check_against_model
-from support.lm.templates import Template, default_template
-from support.lm.tokenizer import Tokenizer, read_tokenizer
+from support.lm.templates import Template
+from support.lm.tokenizer import Tokenizer
 from support.rows.reading import SHIPPED_DATA, DataFile, find_data, read_data_file
 from support.rows.records import DEMO_PROMPTS, Prompt, Record, ask, prompt_text, with_system
 from support.rows.sources import full_path
-from support.run.editions import read_training_file
+from support.run.checkpoint import open_checkpoint
 from support.run.inheriting import for_another_file, inherit
-from support.run.recipe import began_before, fingerprint
-from support.run.run_file import Run, read_run
-from support.settings import DataSettings
+from support.run.recipe import FREE, fingerprint
+from support.run.run_file import RunFile, read_run
+from support.run.saves import as_resumed
+from support.settings import DataSettings, TrainSettings, filled_in, unset
 
 MAX_LENGTH = 256
 VAL_FRACTION = 0.1
 
-Settings = TypeVar("Settings", bound=DataSettings)
-Splitting = TypeVar("Splitting", bound=DataSettings, covariant=True)
 
-
-@dataclass(kw_only=True)
-class Prepared(Generic[Splitting]):
-    """What a run's folder records of its input, be that rows or a stream of text."""
-
-    settings: Splitting  # with nothing left to inherit
+@dataclass(frozen=True, kw_only=True)
+class Data:
+    settings: Any  # the script's own, with every default filled in
+    defaults: dict[str, Any]  # those that were
+    parent: RunFile | None  # the run that made the model to start from
     template: Template
-    parent: Run | None  # the run that made the model to start from
+    train: list[Record]
+    held_out: list[Record]
     fingerprint: str
-    held_out_keys: list[str]
     held_out_fingerprint: str  # "" if nothing is held out
 
 
-@dataclass(kw_only=True)
-class Data(Prepared[Splitting]):
-    file: DataFile
-    train: list[Record]
-    held_out: list[Record]
-    max_length: int
-
-
 def load_data(
-    settings: Settings, model: str | Path, keep_template: bool = False, needs_reply: bool = True
-) -> Data[Settings]:
-    """A model that has seen no template yet is given one, unless `keep_template` is set.
+    settings: DataSettings, model: str | Path, keep_template: bool = False, needs_reply: bool = True
+) -> Data:
+    """The rows, split in two, and the settings, resolved.
 
-    Without `needs_reply`, a row may be a prompt alone. Its reply is then "".
+    A model that has seen no template yet is given one, unless `keep_template` is set. Without
+    `needs_reply`, a row may be a prompt alone. Its reply is then "".
     """
+    return read_and_split(settings, model, keep_template, needs_reply)[0]
+
+
+def read_and_split(
+    given: DataSettings, model: str | Path, keep_template: bool = False, needs_reply: bool = True
+) -> tuple[Data, DataFile]:
+    settings, resumed = as_resumed(given) if isinstance(given, TrainSettings) else (given, {})
     parent, asked_for = read_run(model), settings.template
-    resumed_from = getattr(settings, "resume", False) and getattr(settings, "output_dir", None)
-    if asked_for and resumed_from and began_before(resumed_from, "template_completions"):
-        settings = replace(settings, template_completions=False)
     settings = inherit(settings, parent)
-    file = read_training_file(settings, needs_reply)
+    file = read_data_file(settings.data, settings, needs_reply)
     file.describe()
     train, held_out = split_rows(file, settings, parent, needs_reply)
 
-    tokenizer = read_tokenizer(model)
-    check_characters(file.path, train, tokenizer)
-    check_characters(settings.val_data or file.path, held_out, tokenizer)
-    known = parent.template if parent and (keep_template or parent.template != "none") else None
-    name = asked_for or known or default_template(tokenizer, file.records)
-    template = Template(name, tokenizer)
-    check_against_model(template, train, file.path)
-    check_against_model(template, held_out, settings.val_data or file.path)
-    max_length = fit_max_length(settings.max_length, model)
-    settings = replace(
-        settings,
-        data=full_path(file.path),
-        more_data=tuple(map(full_path, settings.more_data)),
-        val_data=full_path(find_data(settings.val_data)) if settings.val_data else None,
-        template=name,
-        max_length=max_length,
-    )
-    if file.templated_completions:
-        settings = replace(settings, template_completions=True)
-    say(f"{len(train):,} to train on, {len(held_out):,} held out. Template: {name}.")
-    if file.bare_completions and name != "none":
-        rows = count(file.bare_completions, "prompt/completion row")
-        warn(f"the template is not applied to {rows}. To apply it, pass --template {name}.")
+    start = open_checkpoint(model, asked_for, () if keep_template and parent else file.records)
+    template = start.template
+    for rows, path in ((train, file.path), (held_out, settings.val_data or file.path)):
+        check_characters(path, rows, template.tokenizer)
+        check_against_model(template, rows, path)
+    if settings.max_length and settings.max_length > start.context:
+        raise UserError(
+            f"--max-length is {settings.max_length}, but {model} reads {start.context} tokens. "
+            "Lower it."
+        )
+    say(f"{len(train):,} to train on, {len(held_out):,} held out. Template: {template.name}.")
+    if file.bare_completions and template.name != "none":
+        rows_of = count(file.bare_completions, "prompt/completion row")
+        warn(
+            f"the template is not applied to {rows_of}. To apply it, pass --template "
+            f"{template.name}."
+        )
+
+    usual = {
+        "max_length": min(MAX_LENGTH, start.context),
+        "template_completions": bool(file.templated_completions),
+    }
+    settings = replace(with_full_paths(settings), template=template.name)
+    settings = filled_in(settings, usual | settings.dependent_defaults(train) | resumed)
     contents = [(record.key, record.reply, record.rejected) for record in held_out]
-    return Data(
+    data = Data(
         settings=settings,
-        template=template,
+        defaults=chosen_defaults(given, settings),
         parent=parent,
-        fingerprint=file.fingerprint,
-        held_out_keys=sorted({record.key for record in held_out}),
-        held_out_fingerprint=fingerprint(contents) if held_out else "",
-        file=file,
+        template=template,
         train=train,
         held_out=held_out,
-        max_length=max_length,
+        fingerprint=file.fingerprint,
+        held_out_fingerprint=fingerprint(contents) if held_out else "",
     )
+    return data, file
+
+
+def with_full_paths(settings: Any) -> Any:
+    """And with what is held out said one way or the other."""
+    settings = replace(settings, data=[full_path(find_data(path)) for path in settings.data])
+    if settings.val_data:
+        return replace(settings, val_data=full_path(find_data(settings.val_data)))
+    return filled_in(settings, {"val_fraction": VAL_FRACTION})
+
+
+def chosen_defaults(given: DataSettings, resolved: DataSettings) -> dict[str, Any]:
+    """A resumed run takes these again, so that it does not depend on what the defaults are then."""
+    return {name: getattr(resolved, name) for name in unset(given) if name not in FREE}
 
 
 def check_characters(path: Path, records: list[Record], tokenizer: Tokenizer) -> None:
@@ -108,22 +114,14 @@ def check_characters(path: Path, records: list[Record], tokenizer: Tokenizer) ->
         tokenizer.check_characters(text, f"{record.place(path)}: ")
 
 
-def sample_prompt(data: Data[Splitting]) -> Prompt:
-    """A prompt to watch the model answer as it trains: a held-out one, if there is one."""
-    if data.settings.data == SHIPPED_DATA:
-        return with_system(ask(DEMO_PROMPTS[0]), data.settings.system)
-    record = (data.held_out or data.train)[0]
+def sample_prompt(record: Record, template: Template, settings: DataSettings) -> Prompt:
+    """A prompt to watch the model answer as it trains: the record's, or for our data a new one."""
+    if settings.data == (SHIPPED_DATA,):
+        return with_system(ask(DEMO_PROMPTS[0]), settings.system)
     if record.kind == "tokens" and record.ids:
         opening = record.ids[0][: max(record.first_learned, 4)]
-        return data.template.tokenizer.decode(opening)
+        return template.tokenizer.decode(opening)
     return record.prompt if record.kind == "reply" else " ".join(record.reply[:80].split(" ")[:5])
-
-
-def fit_max_length(wanted: int | None, model: str | Path) -> int:
-    limit = context_length(load_config(model))
-    if wanted and wanted > limit:
-        raise UserError(f"--max-length is {wanted}, but {model} reads {limit} tokens. Lower it.")
-    return wanted or min(MAX_LENGTH, limit)
 
 
 def is_held_out(key: str, fraction: float) -> bool:
@@ -132,7 +130,7 @@ def is_held_out(key: str, fraction: float) -> bool:
 
 
 def split_rows(
-    file: DataFile, settings: DataSettings, parent: Run | None, needs_reply: bool = True
+    file: DataFile, settings: DataSettings, parent: RunFile | None, needs_reply: bool = True
 ) -> tuple[list[Record], list[Record]]:
     train: list[Record] = []
     held_out: list[Record] = []

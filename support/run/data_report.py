@@ -76,11 +76,11 @@ def show_oddities(records: Sequence[Record], tokenizer: Tokenizer) -> None:
 
 
 def export(
-    examples: Iterable[tuple[Sequence[int], Sequence[int]]], path: Path, source: Path, *more: Path
+    examples: Iterable[tuple[Sequence[int], Sequence[int]]], path: Path, sources: Sequence[Path]
 ) -> None:
     if path.is_file():  # only an earlier export may be replaced
         with path.open("rb") as earlier:
-            is_read = any(each.exists() and path.samefile(each) for each in (source, *more))
+            is_read = any(each.exists() and path.samefile(each) for each in sources)
             if is_read or earlier.read(12) not in (b"", b'{"input_ids"'):
                 raise UserError(
                     f"--export would overwrite the data in {path}. Choose another name."

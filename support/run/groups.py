@@ -24,12 +24,17 @@ class Group:
     reference_log_probs: list[float] = field(default_factory=list)
 
     @property
+    def weight(self) -> int:
+        """Every sampled token of a step counts the same, however its batches are divided."""
+        return sum(map(len, self.replies))
+
+    @property
     def is_equal(self) -> bool:
         return min(self.rewards) == max(self.rewards)
 
 
 def group_metrics(groups: Sequence[Group]) -> dict[str, float]:
-    tokens = sum(len(reply) for group in groups for reply in group.replies)
+    tokens = sum(group.weight for group in groups)
     stops = [stopped for group in groups for stopped in group.stops]
     return {
         "reward": fmean(reward for group in groups for reward in group.rewards),

@@ -12,8 +12,7 @@ from support.errors import UserError
 from support.rows.names import CHOSEN, QUESTION, REJECTED, REPLY, TURNS, plain_key, recognised
 from support.rows.reading import SHIPPED_DATA, Source, data_paths, find_data, first_keys
 from support.rows.sources import full_path, is_there
-from support.run.editions import EARLIER_DATA, shipped_edition
-from support.run.run_file import Run
+from support.run.run_file import RunFile
 from support.settings import DataSettings, flag
 
 Settings = TypeVar("Settings", bound=DataSettings)
@@ -27,34 +26,30 @@ _COLUMNS = {
 }
 
 
-def _earlier(run: Run | None) -> dict[str, Any]:
-    return run.settings if run and run.is_post_training else {}
+def _earlier(run: RunFile | None) -> dict[str, Any]:
+    return run.settings if run and not run.is_base_model else {}
 
 
-def inherit(settings: Settings, run: Run | None) -> Settings:
+def inherit(settings: Settings, run: RunFile | None) -> Settings:
     """Settings that were not given, taken from the run that made the model."""
     earlier = _earlier(run)
-    trained_on = [earlier.get("data") or SHIPPED_DATA, *earlier.get("more_data", ())]
-    paths = data_paths(settings.sources or trained_on)
+    trained_on = earlier.get("data", [SHIPPED_DATA])
+    paths = data_paths(settings.data or trained_on)
     if gone := [path for path in paths if not (settings.data or is_there(path))]:
-        if gone[0].name not in (SHIPPED_DATA.name, EARLIER_DATA.name):
-            raise UserError(f"The model was trained on {gone[0]}, which is gone. Pass --data FILE.")
-        paths = [SHIPPED_DATA if path == gone[0] else path for path in paths]  # a moved checkout
+        raise UserError(f"The model was trained on {gone[0]}, which is gone. Pass --data FILE.")
     is_same = [str(full_path(path)) for path in paths] == trained_on
-    if run and not settings.data and paths == [SHIPPED_DATA]:
-        paths = [shipped_edition(run.data_fingerprint)]
     names = ["max_length", "val_fraction", "system"]
     names += ["template_completions"] * (settings.template is None)
-    values: dict[str, Any] = {"data": paths[0], "more_data": tuple(paths[1:])}
+    values: dict[str, Any] = {"data": paths}
     if earlier.get("template") == "none":  # such a model takes a lone prompt as it stands
         names.append("template")
     if is_same:  # these describe that one file
         names += _COLUMNS
-        names += ["val_data"] * (getattr(settings, "val_fraction", None) is None)
+        names += ["val_data"] * (settings.val_fraction is None)
         values["ignore_keys"] = settings.ignore_keys or tuple(earlier.get("ignore_keys", ()))
         values["skip_bad_rows"] = settings.skip_bad_rows or bool(earlier.get("skip_bad_rows"))
     values |= {name: earlier.get(name) for name in names if vars(settings).get(name, 0) is None}
-    if getattr(settings, "val_data", None) or values.get("val_data"):
+    if settings.val_data or values.get("val_data"):
         values.pop("val_fraction", None)
     settings = _with_values(settings, values)
     return settings if is_same else _with_columns_of(earlier, settings, paths)
@@ -66,7 +61,7 @@ def _with_values(settings: Settings, values: dict[str, Any]) -> Settings:
     return replace(settings, **{name: value for name, value in values.items() if name in own})
 
 
-def for_another_file(settings: Settings, run: Run | None, path: Path | str) -> Settings:
+def for_another_file(settings: Settings, run: RunFile | None, path: Path | str) -> Settings:
     """A file beside --data, such as --val-data, may have other columns than that."""
     if given := {name: key for name in _COLUMNS if (key := getattr(settings, name))}:
         keys = first_keys(find_data(path), settings)

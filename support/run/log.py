@@ -9,16 +9,16 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from support.console import only_a_note, progress_bar, say, warn
+from support.console import only_a_note, progress_bar, say
 from support.errors import UserError
-from support.run.processes import Engine
+from support.run.processes import Processes
 from support.run.run_file import held_out_losses
-from support.settings import flag_values
 
 
 class RunLog:
-    def __init__(self, folder: Path, engine: Engine, shown: Sequence[str] = ()) -> None:
-        self.path, self.engine, self.settings = folder / "metrics.jsonl", engine, engine.settings
+    def __init__(self, folder: Path, processes: Processes, shown: Sequence[str]) -> None:
+        self.path, self.processes = folder / "metrics.jsonl", processes
+        self.settings = processes.settings
         self.step, self._shown = 0, shown
         self.initial: dict[str, float] = {}
         self.lines: list[dict[str, float]] = []
@@ -33,9 +33,9 @@ class RunLog:
 
     @contextmanager
     def tracking(self, total: int) -> Iterator[None]:
-        self._total, accelerator = total, self.engine.accelerator
+        self._total, accelerator = total, self.processes.accelerator
         self._task = self._bar.add_task("Training", total=total, completed=self.step)
-        flags = {name: str(value) for name, value in flag_values(self.settings).items()}
+        flags = {name: str(value) for name, value in vars(self.settings).items()}
         redone = {"tensorboard": {"purge_step": self.step + 1}}  # hides steps that a kill undid
         accelerator.init_trackers("fine-tune-llm", flags, redone)
         try:
@@ -46,7 +46,7 @@ class RunLog:
                 with only_a_note(f"{tracker.name} did not finish"):
                     tracker.finish()
 
-    def is_time_to_evaluate(self, step: int) -> bool:
+    def is_time_to_validate(self, step: int) -> bool:
         every = self.settings.eval_every or math.ceil(self._total / 3)
         return step % every == 0 or step == self._total
 
@@ -60,15 +60,11 @@ class RunLog:
         """The step whose weights the run ends with."""
         return (self.settings.keep_best and self.best_step) or self.step
 
-    @property
-    def kept_line(self) -> dict[str, float]:
-        return next(line for line in self.lines if line["step"] == self.kept_step)
-
     def write(
         self, step: int, metrics: dict[str, float], learning_rate: float, held_out: dict[str, float]
     ) -> None:
-        """A line holds the mean of each figure over the steps since the line before it."""
-        if self.engine.machine.fp16:  # after an overflow the scaler skips the step and backs off
+        """A line holds the mean of each metric over the steps since the line before it."""
+        if self.processes.machine.fp16:  # after an overflow the scaler skips the step and backs off
             metrics = metrics | {"skipped": float(not math.isfinite(metrics["grad_norm"]))}
             if metrics["skipped"]:
                 del metrics["grad_norm"]
@@ -77,7 +73,7 @@ class RunLog:
                 raise UserError(
                     f"Training diverged at step {step}: {name} is {value}. Any earlier checkpoint "
                     "is as it was. Lower --learning-rate"
-                    + (", or use --precision fp32." if self.engine.machine.fp16 else ".")
+                    + (", or use --precision fp32." if self.processes.machine.fp16 else ".")
                 )
         self.step = step
         self._unlogged.append(metrics)
@@ -92,20 +88,10 @@ class RunLog:
         line = means | {"learning_rate": learning_rate}
         line |= {f"val_{name}": value for name, value in held_out.items()}
         with only_a_note("the tracker missed this step"):
-            self.engine.accelerator.log(line, step)
+            self.processes.accelerator.log(line, step)
         self._append([{"step": step, **line, "seconds": self._seconds()}])
         beside = f"  | held out:  {self._brief(held_out)}" if held_out else ""
         say(f"step {step:>{len(str(self._total))}}/{self._total}  {self._brief(means)}{beside}")
-
-    def warn_if_sunk(self, metric: str) -> None:
-        """If this step's check found that log-probability at twice its depth before training."""
-        line = self.lines[-1] if self.lines and self.lines[-1]["step"] == self.step else {}
-        before, now = self.initial.get(f"val_{metric}"), line.get(f"val_{metric}")
-        if before and now and now < 2 * before:
-            warn(
-                f"the held-out {metric} has sunk from {before:.0f} to {now:.0f}, so the model may "
-                "be collapsing. Lower --learning-rate."
-            )
 
     def state(self) -> dict[str, Any]:
         return {
@@ -122,14 +108,13 @@ class RunLog:
         self._append(state["lines"])
 
     def _seconds(self) -> float:
-        return round(self._earlier_seconds + time.perf_counter() - self.engine.ready_at, 3)
+        return round(self._earlier_seconds + time.perf_counter() - self.processes.ready_at, 3)
 
     def _append(self, lines: list[dict[str, float]]) -> None:
         self.lines += lines
-        if self.engine.is_main:
+        if self.processes.is_main:
             with self.path.open("a", encoding="utf-8") as file:
                 file.writelines(json.dumps(line) + "\n" for line in lines)
 
     def _brief(self, metrics: dict[str, float]) -> str:
-        names = self._shown or metrics
-        return "  ".join(f"{name} {metrics[name]:.3f}" for name in names if name in metrics)
+        return "  ".join(f"{name} {metrics[name]:.3f}" for name in self._shown if name in metrics)

@@ -10,7 +10,7 @@ from filelock import FileLock, Timeout
 from support.atomic import files_of_run, move_finished_run_up
 from support.errors import UserError
 from support.lm.hub import full_name
-from support.run.run_file import read_run_file
+from support.run.run_file import run_in
 
 # What a run may write. Found in a folder, and not listed in its run.json, they are someone else's.
 _OUR_NAMES = (
@@ -29,10 +29,9 @@ def check_output_dir(settings: Any, also_written: Sequence[str] = ()) -> None:
     if folder.is_file():
         raise UserError(f"{folder} is a file. Choose a folder for --output-dir.")
     move_finished_run_up(folder)  # in case its run was killed at the very last moment
-    if (folder / "run.json").is_file():
-        read_run_file(folder / "run.json")  # refuses another program's
+    run_in(folder)  # refuses another program's run.json
     ours = {path.resolve() for path in files_of_run(folder)}
-    if ours & {*settings.sources, settings.val_data}:
+    if ours & {*settings.data, settings.val_data}:
         raise UserError(f"The data in {folder} would be replaced. Choose another --output-dir.")
     for pattern in (*_OUR_NAMES.split(), *also_written):
         for path in folder.glob(pattern):

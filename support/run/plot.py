@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from support.console import visible
-from support.run.run_file import Run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -68,10 +67,10 @@ def _panels(lines: list[dict[str, float]]) -> dict[str, dict[str, str]]:
     return panels | {"Learning rate": {"learning_rate": GREY}}
 
 
-def plot_run(run: Run, lines: list[dict[str, float]]) -> "Figure":
+def plot_run(initial_metrics: dict[str, float], lines: list[dict[str, float]]) -> "Figure":
     panels = _panels(lines)
     figure, axes = new_figure(len(panels), min(len(panels), 3))
-    lines = [{"step": 0, **run.initial_metrics}, *lines]
+    lines = [{"step": 0, **initial_metrics}, *lines]
     for panel, (title, colours) in zip(axes, panels.items(), strict=True):
         for name, colour in colours.items():
             side = name.partition("_")[0]

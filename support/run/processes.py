@@ -1,7 +1,7 @@
 """Hugging Face accelerate, set up so that one loop serves one process or many.
 
 With one process each method is the plain PyTorch call of the same name. With several, each takes
-its share of a step's batches, and their gradients and figures are added up.
+its share of a step's batches, and their gradients and metrics are added up.
 """
 
 import atexit
@@ -28,19 +28,19 @@ Batch = TypeVar("Batch")
 Result = TypeVar("Result")
 
 
-class Engine:
-    def __init__(self, settings: TrainSettings) -> None:
+class Processes:
+    def __init__(self, settings: TrainSettings, can_shard: bool = True) -> None:
         # LoRA has no large gradients to make again, and is chosen to save memory.
         machine = set_up_machine(settings, spare_memory=bool(settings.lora_rank))
         self.settings = settings
         self.accelerator = _start_accelerate(machine, settings)
-        self.processes: int = self.accelerator.num_processes
+        self.count: int = self.accelerator.num_processes
         self.is_main: bool = self.accelerator.is_main_process
         kind = self.accelerator.distributed_type.value
         self.sharding = {"FSDP": "FSDP", "DEEPSPEED": "DeepSpeed"}.get(kind)
         if os.environ.get("ACCELERATE_USE_FSDP") == "true" and not self.sharding:
             raise UserError("accelerate runs FSDP only on GPUs. Launch without its config file.")
-        if self.sharding and not settings.can_shard:
+        if self.sharding and not can_shard:
             raise UserError(
                 f"This script does not run under {self.sharding}. Launch with torchrun."
             )
@@ -48,10 +48,9 @@ class Engine:
             raise UserError(f"--load-in-4bit does not work with {self.sharding}. Drop one.")
         if self.accelerator.use_distributed:
             machine = Machine(self.accelerator.device, machine.bf16, machine.fp16)
-        self.machine, self.autocast = machine, machine.autocast
+        self.machine = machine
         self.model: Model = None  # as it is underneath any wrapper
         self._wrapped: Model = None
-        self._is_filler = False
         self._has_gradient = False
         self.ready_at = time.perf_counter()
 
@@ -64,24 +63,24 @@ class Engine:
         self.ready_at = time.perf_counter()  # a run's clock leaves out the loading
         return self._wrapped, optimizer
 
-    def my_batches(self, batches: Sequence[Batch]) -> Iterator[Batch]:
-        """This process's share. All must call the model equally often, so one that runs short
-        repeats a batch, and `backward` and `add` then give it no weight."""
-        for start in range(0, len(batches), self.processes):
+    def my_share(self, batches: Sequence[Batch]) -> Iterator[tuple[Batch, bool]]:
+        """This process's batches, and whether each counts. All must call the model equally often,
+        so one that runs short repeats a batch."""
+        for start in range(0, len(batches), self.count):
             index = start + self.accelerator.process_index
-            self._is_filler = index >= len(batches)
-            is_last = self.accelerator.sync_gradients = start + self.processes >= len(batches)
+            counts = index < len(batches)
+            is_last = self.accelerator.sync_gradients = start + self.count >= len(batches)
             wait = not (is_last or self.sharding)  # DDP need only exchange a step's final sum
             with self.accelerator.no_sync(self._wrapped) if wait else nullcontext():
-                yield batches[start if self._is_filler else index]
+                yield batches[index if counts else start], counts
 
     def backward(self, loss: Tensor) -> None:
         """The wrappers average gradients over processes. Ours are shares, and must add up."""
-        weight = self.processes * (self.settings.grad_accum if self.sharding == "DeepSpeed" else 1)
-        self.accelerator.backward(loss * (0 if self._is_filler else weight))
+        weight = self.count * (self.settings.grad_accum if self.sharding == "DeepSpeed" else 1)
+        self.accelerator.backward(loss * weight)
         self._has_gradient = True
 
-    def clip_grad_norm_(self, limit: float) -> float:
+    def clip_gradients(self, limit: float) -> float:
         """Returns the norm before clipping, with any fp16 loss scale taken out."""
         if not self._has_gradient:  # then it is zero. AdamW would take None as no step at all.
             for weight in self._wrapped.parameters():
@@ -92,15 +91,9 @@ class Engine:
         self._has_gradient = False
         return float(self.accelerator.clip_grad_norm_(self._wrapped.parameters(), limit))
 
-    def add(self, totals: dict[str, float], figures: dict[str, float], share: float = 1) -> None:
-        """Add this batch's figures to `totals`, with those of the other processes' batches."""
-        own = [0.0 if self._is_filler else share * value for value in figures.values()]
-        for name, value in zip(figures, self.sum(own), strict=True):
-            totals[name] = totals.get(name, 0.0) + value
-
     def sum(self, values: list[float]) -> list[float]:
         """Each value, added up over the processes."""
-        if self.processes == 1:
+        if self.count == 1:
             return values
         own = torch.tensor(values, dtype=torch.float64, device=self.accelerator.device)
         return self.accelerator.reduce(own, "sum").tolist()
@@ -110,8 +103,8 @@ class Engine:
     ) -> list[Result]:
         """function(batch) for every batch, with the work shared out. All get every result."""
         own = []
-        with counting(title, math.ceil(len(batches) / self.processes) if title else 0) as advance:
-            for batch in self.my_batches(batches):
+        with counting(title, math.ceil(len(batches) / self.count) if title else 0) as advance:
+            for batch, _ in self.my_share(batches):
                 own.append(function(batch))
                 advance(1)
         in_turns = zip(*self._gather(own), strict=True)
@@ -130,7 +123,7 @@ class Engine:
     def _gather(self, value: Any) -> list[Any]:
         from accelerate.utils import gather_object
 
-        return gather_object([value]) if self.processes > 1 else [value]
+        return gather_object([value]) if self.count > 1 else [value]
 
 
 def _start_accelerate(machine: Machine, settings: TrainSettings) -> Any:

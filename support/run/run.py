@@ -1,173 +1,309 @@
-"""What surrounds a training loop: its device, its log, its saves, and the folder that it fills.
+"""`Run`: all that surrounds a training loop, so that the loop itself stays plain PyTorch.
+
+It chooses the device, shares the batches out among processes, logs, saves, resumes, and fills the
+output folder. With one process on a CPU, `backward` and `clip_gradients` are PyTorch's own calls.
 
 A run writes into a draft folder. An earlier checkpoint stays whole until the new one is complete.
-If the final move is refused, the next script that uses the folder completes it. A plot or a tracker
-that fails costs only a note.
+A plot or a tracker that fails costs only a note.
 """
 
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Self, TypeVar
 
+import torch
+from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
 from support.atomic import DRAFT, file_names, finished_files, move_finished_run_up, sync, writing_to
 from support.console import only_a_note, say
 from support.errors import Stopped, UserError
-from support.lm.hub import full_name
+from support.lm.hub import full_name, is_local, weights_fingerprint
 from support.lm.models import Model, load_config, load_model, save_model
 from support.lm.scalar_head import describes_scalar_head
-from support.run.data import Prepared
+from support.rows.records import Record
+from support.run.batches import MicroBatch, micro_batches
+from support.run.data import Data
 from support.run.log import RunLog
 from support.run.overwriting import check_output_dir, sole_use
 from support.run.plot import plot_run
-from support.run.processes import Engine
-from support.run.run_file import Run
+from support.run.processes import Processes
+from support.run.recipe import fingerprint, make_recipe
+from support.run.run_file import RunFile
+from support.run.save_tensors import read_state
 from support.run.saves import Saves
 from support.run.signals import deferred_signals
-from support.run.trainable import whole_model
-from support.settings import TrainSettings, flag_values
+from support.run.trainable import load_trainable, whole_model
 
-Step = TypeVar("Step")
-_Read = TypeVar("_Read", bound=Prepared[Any], covariant=True)
-_Input = TypeVar("_Input", bound=Prepared[Any])
-_Settings = TypeVar("_Settings", bound=TrainSettings)
-
-
-@dataclass(frozen=True)
-class Method:
-    """All that the plumbing knows of a training script."""
-
-    name: str  # for run.json
-    plot: str = "loss.png"  # the file for its curves
-    shown: tuple[str, ...] = ("loss",)  # the metrics to print; all of them are logged
-    files: tuple[str, ...] = ()  # what the script itself writes into job.folder
-    has_reference: bool = False  # evaluation then measures from the model that it started from
-    makes_base_model: bool = False  # later steps then take neither its data nor its template
+Item = TypeVar("Item")
+Value = TypeVar("Value")
+Metrics = Mapping[str, Tensor | float]  # of a tensor, the mean is logged
+Validate = Callable[[], dict[str, float]]
 
 
-@dataclass
-class Job(Generic[_Read]):
-    method: str
-    data: _Read
-    engine: Engine
-    saves: Saves
-    log: RunLog
-    folder: Path  # the draft
-    about: Method = Method("")
+class Run:
+    def __init__(
+        self,
+        method: str,
+        data: Data,
+        *,
+        shown: Sequence[str] = ("loss",),  # the metrics to print; all of them are logged
+        plot: str = "loss.png",  # the file for their curves
+        files: Sequence[str] = (),  # what the script itself writes into `folder`
+        has_reference: bool = False,  # evaluation then measures from the starting model
+        is_base_model: bool = False,  # later steps then take neither its data nor its template
+        can_shard: bool = True,  # whether it works with the weights split between processes
+        **facts: object,  # whatever else decides the weights, for --resume to compare
+    ) -> None:
+        self.settings = settings = data.settings
+        self.train_rows, self.held_out_rows, self.template = (
+            data.train,
+            data.held_out,
+            data.template,
+        )
+        self.folder = settings.output_dir / DRAFT
+        if settings.keep_best and not data.held_out_fingerprint:
+            raise UserError("--keep-best needs held-out rows. See --val-fraction.")
+
+        self._processes = processes = Processes(settings, can_shard)
+        self.machine, self.is_main = processes.machine, processes.is_main
+        self.is_sharded = bool(processes.sharding)
+        self.step_size: int = settings.batch_size * settings.grad_accum * processes.count
+
+        self._method, self._data, self._plot, self._files = method, data, plot, files
+        self._roles = {"has_reference": has_reference, "is_base_model": is_base_model}
+        self._recipe = make_recipe(
+            settings,
+            method=method,
+            model=data.parent.id if data.parent else settings.model and _short_name(settings.model),
+            weights=weights_fingerprint(settings.model) if settings.model else None,
+            data=data.fingerprint,
+            held_out=data.held_out_fingerprint,
+            processes=processes.count,
+            sharding=processes.sharding,
+            fp16=self.machine.fp16,
+            **facts,
+        )
+        self._log = RunLog(self.folder, processes, shown)
+        self._metrics: dict[str, float] = {}  # of the step that is under way
+        self._signals: list[int] = []
+        self._training = ExitStack()  # holds signals back, and keeps the progress bar up
+
+    def __enter__(self) -> Self:
+        """Take the output folder, and find any save to go on from."""
+        output_dir = self.settings.output_dir
+        if output_dir.is_file():
+            raise UserError(f"{output_dir} is a file. Choose a folder for --output-dir.")
+        with ExitStack() as held:
+            is_free = held.enter_context(sole_use(output_dir)) if self.is_main else True
+            if not self._processes.from_main(is_free):
+                raise UserError(
+                    f"Another run is using {output_dir}. Wait, or choose another --output-dir."
+                )
+            self._saves = Saves(self._recipe, self._data.defaults, self._processes)
+            self.is_finished = self._saves.is_finished  # --resume found nothing left to do
+            if self.is_finished:
+                say(f"The run in {output_dir} has already finished.")
+            else:
+                check_output_dir(self.settings, (self._plot, *self._files))
+                if self.is_main:
+                    shutil.rmtree(self.folder, ignore_errors=True)  # left by a run that was killed
+                    self.folder.mkdir()
+                    held.callback(self._drop_unfinished_draft)
+            held.enter_context(self._training)
+            self._held = held.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._held.close()
+
+    def _drop_unfinished_draft(self) -> None:
+        if finished_files(self.folder) is None:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    # Before the loop
+
+    def load_model(self, scalar_head: bool = False) -> Model:
+        """--model, ready to train: with dropout off, and with any LoRA adapters."""
+        return load_trainable(self.template, self._processes, scalar_head)
+
+    def prepare(self, model: Model, optimizer: Any, scheduler: LambdaLR) -> tuple[Model, Any]:
+        """Hand over what a save must hold. A launcher of several processes wraps the first two."""
+        model, self._optimizer = self._processes.prepare(model, optimizer)
+        self._scheduler = scheduler
+        return model, self._optimizer
 
     @property
-    def settings(self: "Job[Prepared[_Settings]]") -> _Settings:
-        return self.data.settings
+    def model(self) -> Model:
+        """The model in training, without any such wrapper. Generate with this one."""
+        return self._processes.model
 
-    @property
-    def is_finished(self) -> bool:
-        """Whether --resume found nothing left to do."""
-        return self.saves.is_finished
+    def validate_before_training(self, validate: Validate) -> None:
+        if not self._saves.resumed:
+            self._log.before_training(self._processes.from_main(validate()))
 
-    @property
-    def starts_afresh(self) -> bool:
-        return not self.saves.resumed
+    # In the loop
 
-    def start_or_resume(self, total_steps: int, scheduler: LambdaLR) -> int:
-        """Returns the first step to take. From here on, Ctrl-C waits for `save_if_due`."""
-        return self.saves.start_or_resume(total_steps, scheduler, self.log)
+    def steps(self, plan: Sequence[Item]) -> Iterator[tuple[int, Item]]:
+        """enumerate(plan, start=1), but from where --resume left off."""
+        self._total = len(plan)
+        self._saves.check_room(self._total)
+        if self._saves.resumed:
+            self._saves.restore(self._scheduler, self._log)
+        self._signals = self._training.enter_context(deferred_signals())
+        self._training.enter_context(self._log.tracking(self._total))
+        for step in range(self._log.step + 1, self._total + 1):
+            self._metrics, self._rate = {}, self._optimizer.param_groups[0]["lr"]
+            yield step, plan[step - 1]
 
-    def save_if_due(self, step: int) -> None:
-        """For --save-every, --keep-best, Ctrl-C or SIGTERM. After a signal it raises Stopped."""
-        self.saves.save_if_due(step)
+    def batches(
+        self, items: Sequence[Item], whole_step: Sequence[Item] | None = None
+    ) -> Iterator[MicroBatch[Item]]:
+        """A step's items, a forward pass at a time. Pass `whole_step` if some need no pass."""
+        batches = micro_batches(items, self.settings.batch_size, whole_step or items)
+        for batch, counts in self._processes.my_share(batches):
+            yield batch if counts else MicroBatch(batch, batch.whole_step, 0.0)
 
-    def steps(self, plan: Sequence[Step], scheduler: LambdaLR) -> Iterator[tuple[int, Step]]:
-        """Those two calls as one iterator, for scripts of earlier releases."""
-        for numbered in self.saves.resumable(plan, scheduler, self.log):
-            yield numbered
-            self.log.warn_if_sunk("chosen_logp")
+    def autocast(self) -> torch.autocast:
+        """Inside this, matrix products run in 16 bits if the machine has them."""
+        return self.machine.autocast()
+
+    def backward(self, loss: Tensor) -> None:
+        self._processes.backward(loss)
+
+    def log(self, metrics: Metrics, batch: MicroBatch[Any] | None = None) -> None:
+        """Note the metrics of one batch, or without a batch, of the whole step."""
+        self._add(self._metrics, metrics, batch)
+
+    def clip_gradients(self, limit: float) -> None:
+        self._metrics["grad_norm"] = self._processes.clip_gradients(limit)
+
+    def validate_and_save_if_due(self, step: int, validate: Validate) -> None:
+        """Ends a step, and writes its metrics. After Ctrl-C or SIGTERM it saves and raises."""
+        is_due = self._log.is_time_to_validate(step)
+        held_out = self._processes.from_main(validate()) if is_due else {}
+        self._log.write(step, self._metrics, self._rate, held_out)
+
+        every, is_last = self.settings.save_every, step == self._total
+        stop = any(self._processes.sum([len(self._signals)])) and not is_last
+        is_best = self.settings.keep_best and self._log.best_step == step and not is_last
+        if stop or is_best or (every and step % every == 0):
+            # After the last step there is a model to save, which matters more.
+            with only_a_note("the last save failed") if is_last else nullcontext():
+                self._saves.save(self._scheduler, self._log, self.template)
+        if stop:
+            raise Stopped(step, self._saves.path(step), next(iter(self._signals), None))
+
+    # Passes that learn nothing
+
+    @torch.no_grad()
+    def mean_metrics(
+        self, batch_loss: Callable[[Any], tuple[Tensor, Metrics]], items: Sequence[Any]
+    ) -> dict[str, float]:
+        """The metrics of batch_loss over all the items, as if they were one batch."""
+        means: dict[str, float] = {}
+        with self.autocast():  # around all batches, so that the weights are converted once
+            for batch in self.batches(items):
+                self._add(means, batch_loss(batch)[1], batch)
+        return means
+
+    @torch.no_grad()
+    def map(
+        self, function: Callable[[Any], list[Value]], items: Sequence[Any], title: str = ""
+    ) -> list[Value]:
+        """One result for each item, from a function of a batch. Every process gets them all."""
+        batches = micro_batches(items, self.settings.batch_size, items)
+        with self.autocast():
+            return [each for own in self._processes.map(function, batches, title) for each in own]
+
+    def remember(self, name: str, compute: Callable[[], Value], afresh: bool = False) -> Value:
+        """Compute a JSON value once. Every process, and a resumed run, gets that same value."""
+        if afresh or name not in self._saves.remembered:
+            self._saves.remembered[name] = self._processes.from_main(compute())
+        return self._saves.remembered[name]
+
+    def _add(self, sums: dict[str, float], metrics: Metrics, batch: MicroBatch[Any] | None) -> None:
+        values = [v.float().mean().item() if isinstance(v, Tensor) else v for v in metrics.values()]
+        if batch is not None:
+            values = self._processes.sum([value * batch.share_of_step for value in values])
+        for name, value in zip(metrics, values, strict=True):
+            sums[name] = sums.get(name, 0.0) + value
+
+    # After the loop
+
+    def metrics_at(self, step: int | None = None) -> dict[str, float]:
+        """What was logged at that step, 0 included. By default, for the weights that are kept."""
+        lines = [{"step": 0, **self._log.initial}, *self._log.lines]
+        wanted = self._log.kept_step if step is None else step
+        return next(line for line in lines if line["step"] == wanted)
 
     def finished_model(self) -> Model:
-        folder, template = self.data.settings.output_dir, self.data.template
+        """What an earlier command trained, if `is_finished`."""
+        folder = self.settings.output_dir
         scores = describes_scalar_head(load_config(folder))
-        return load_model(folder, template, self.engine.machine, quiet=True, scalar_head=scores)
+        return load_model(folder, self.template, self.machine, quiet=True, scalar_head=scores)
+
+    def finish(self, trained_on: Iterable[Record]) -> Model:
+        """Save the last model or the best, its plot and run.json. Returns it, adapters merged.
+
+        A signal that came too late to stop the training raises Stopped once that is done.
+        """
+        draft, folder, processes = self.folder, self.settings.output_dir, self._processes
+        with self._training, deferred_signals() as signals:
+            if (kept := self._log.kept_step) != self._log.step:
+                read_state(self._saves.path(kept), processes)
+                say(f"Keeping the model of step {kept}, whose held-out loss was lowest.")
+            with writing_to(folder, self._saves.can_resume):
+                model = whole_model(self.template, processes, draft)
+                if self.is_main:
+                    self._write(model, {record.key for record in trained_on})
+            if self.is_main:
+                move_finished_run_up(folder)
+                with only_a_note("the run's saves could not be removed"):
+                    self._saves.tidy_up()
+            processes.accelerator.wait_for_everyone()
+        has_plot = (folder / self._plot).is_file()
+        drawn = f", metrics.jsonl and {self._plot}" if has_plot else " and metrics.jsonl"
+        say(f"\nSaved the model{drawn} in {folder}.")
+        signals = self._signals + signals
+        if any(processes.sum([len(signals)])):
+            raise Stopped(self._log.step, folder, next(iter(signals), None), is_finished=True)
+        return model
+
+    def _write(self, model: Model, trained_on: set[str]) -> None:
+        """run.json comes last, since it marks the draft as complete."""
+        data, settings, draft = self._data, self.settings, self.folder
+        save_model(model, self.template, draft, settings.system)
+        with only_a_note(f"{self._plot} could not be drawn"):
+            plot_run(self._log.initial, self._log.lines).savefig(draft / self._plot)
+        earlier, parent = data.parent, full_name(settings.model) if settings.model else ""
+        run_file = RunFile(
+            id=fingerprint(self._recipe),
+            method=self._method,
+            parent=parent,
+            parent_id=earlier.id if earlier else "",
+            base=earlier.base if earlier and not earlier.is_base_model else parent,
+            template=self.template.name,
+            settings={name: v for name, v in vars(settings).items() if name not in _PLACES},
+            defaults=data.defaults,
+            recipe=self._recipe,
+            step=self._log.kept_step,
+            data_fingerprint=data.fingerprint,
+            held_out=sorted({record.key for record in data.held_out}),
+            trained_on=sorted(trained_on.union(earlier.trained_on if earlier else ())),
+            initial_metrics=self._log.initial,
+            files=file_names(draft),
+            **self._roles,
+        )
+        sync(draft)
+        (draft / "run.json").write_text(run_file.to_json(settings.output_dir), encoding="utf-8")
+        sync(draft)
 
 
-@contextmanager
-def start_job(method: Method, data: _Input, **facts: object) -> Iterator[Job[_Input]]:
-    """`facts` are whatever else decides the weights, for --resume to compare."""
-    engine, folder = Engine(data.settings), data.settings.output_dir
-    draft = folder / DRAFT
-    if folder.is_file():
-        raise UserError(f"{folder} is a file. Choose a folder for --output-dir.")
-    with sole_use(folder) if engine.is_main else nullcontext(True) as is_free:
-        if not engine.from_main(is_free):
-            raise UserError(f"Another run is using {folder}. Wait, or choose another --output-dir.")
-        saves, log = Saves(method.name, data, engine, **facts), RunLog(draft, engine, method.shown)
-        job = Job(method.name, data, engine, saves, log, draft, method)
-        if job.is_finished:
-            say(f"The run in {folder} has already finished.")
-            yield job
-            return
-        check_output_dir(data.settings, (method.plot, *method.files))
-        if engine.is_main:
-            shutil.rmtree(draft, ignore_errors=True)  # left by a run that was killed
-            draft.mkdir()
-        try:
-            with saves.while_training:
-                yield job
-        finally:
-            if engine.is_main and finished_files(draft) is None:
-                shutil.rmtree(draft, ignore_errors=True)
+_PLACES = ("model", "output_dir", "tokens_dir")  # settings that say only where something lies
 
 
-def finish(job: Job[Any], trained_on: Iterable[str]) -> Model:
-    """Save the last model or the best, its plots and run.json. Returns it, adapters merged.
-
-    A signal that came too late to stop the training raises Stopped once that is done.
-    """
-    engine, draft, folder, plot = job.engine, job.folder, job.folder.parent, job.about.plot
-    with job.saves.while_training, deferred_signals() as signals:
-        job.saves.end_training()
-        with writing_to(folder, job.saves.can_resume):
-            model = whole_model(job.data, engine, draft)
-            if engine.is_main:
-                system = getattr(job.data.settings, "system", None)  # older settings have none
-                save_model(model, job.data.template, draft, system)
-                run = _describe(job, set(trained_on))
-                with only_a_note(f"{plot} could not be drawn"):
-                    plot_run(run, job.log.lines).savefig(draft / plot)
-                sync(draft)
-                run.write(draft, files=file_names(draft))
-                sync(draft)
-        if engine.is_main:
-            move_finished_run_up(folder)
-            with only_a_note("the run's saves could not be removed"):
-                job.saves.tidy_up()
-        engine.accelerator.wait_for_everyone()
-    drawn = f", metrics.jsonl and {plot}" if (folder / plot).is_file() else " and metrics.jsonl"
-    say(f"\nSaved the model{drawn} in {folder}.")
-    signals = job.saves.signals + signals
-    if any(engine.sum([len(signals)])):
-        raise Stopped(job.log.step, folder, signals[0] if signals else None, is_finished=True)
-    return model
-
-
-def _describe(job: Job[Any], trained_on: set[str]) -> Run:
-    data, log, earlier = job.data, job.log, job.data.parent
-    parent = full_name(data.settings.model) if data.settings.model else ""
-    return Run(
-        method=job.method,
-        parent=parent,
-        parent_id=earlier.id if earlier else "",
-        base=earlier.base if earlier and earlier.is_post_training else parent,
-        template=data.template.name,
-        settings=flag_values(data.settings),
-        recipe=job.saves.recipe,
-        step=log.kept_step,
-        data_fingerprint=data.fingerprint,
-        held_out=data.held_out_keys,
-        trained_on=sorted(trained_on.union(earlier.trained_on if earlier else ())),
-        initial_metrics=log.initial,
-        is_base_model=job.about.makes_base_model,
-        has_reference=job.about.has_reference,
-    )
+def _short_name(model: str) -> str:
+    return Path(full_name(model)).name if is_local(model) else full_name(model)

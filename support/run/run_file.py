@@ -1,57 +1,58 @@
 """run.json: what a checkpoint was trained from, on and with, for the steps that come after it."""
 
 import json
-from dataclasses import MISSING, asdict, dataclass, fields
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
-from types import UnionType
-from typing import Any, get_args, get_origin
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from support.errors import UserError
 from support.lm.hub import is_local, model_folder
-from support.run.recipe import fingerprint
+from support.run.migration import migrate
+from support.run.stored_paths import found_path, stored_path
 from support.settings import SFT_DIR, STAGES, TemplateName
 
-FORMAT_VERSION = 1
-ROLES = {"pretrain": (True, False), "dpo": (False, True)}
+FORMAT_VERSION = 2  # of run.json, and of a save's state.json
 
 
-@dataclass
-class Run:
-    """The file also has "format_version", and "files": what the run wrote, and a later one may
-    replace. A prompt's key is its hash, Record.key."""
+@dataclass(frozen=True, kw_only=True)
+class RunFile:
+    """A prompt's key is its hash, Record.key. stored_paths.py says how paths are written."""
 
+    id: str  # changes when the folder is trained again with other data or settings
     method: str  # as the training script names it
     parent: str  # the model that this run started from, or "" for random weights
     parent_id: str  # the `id` of the parent's run, or "" if it had none
     base: str  # the model that post-training started from
     template: TemplateName  # the one that was used
-    settings: dict[str, Any]  # every flag
+    settings: dict[str, Any]  # every flag, resolved
+    defaults: dict[str, Any]  # those of them that the run chose itself
     recipe: dict[str, Any]  # what --resume compares
     step: int  # the step whose weights the folder holds
     data_fingerprint: str  # SHA-256 of the data file's text
     held_out: list[str]  # keys of the prompts that this run held out
     trained_on: list[str]  # keys of the prompts that this run, or one before it, trained on
     initial_metrics: dict[str, float]  # on held-out data, before the first step
-    is_base_model: bool | None = None  # then it hands no data or template on
-    has_reference: bool | None = None  # whether it was trained against its parent
+    is_base_model: bool  # then it hands no data or template on
+    has_reference: bool  # whether it was trained against its parent
+    files: list[str]  # what the run wrote, and a later one may replace
 
-    def __post_init__(self) -> None:
-        if self.is_base_model is None:
-            self.is_base_model, self.has_reference = ROLES.get(self.method, (False, False))
+    def to_json(self, folder: Path) -> str:
+        """As it is to stand in `folder`."""
+        content = asdict(self._with_paths(partial(stored_path, folder=folder)))
+        return json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1) + "\n"
 
-    @property
-    def id(self) -> str:
-        """Changes when the folder is trained again with other data or settings."""
-        return fingerprint(self.recipe)
+    def _with_paths(self, convert: Any) -> "RunFile":
+        settings = self.settings | {"data": list(map(convert, self.settings["data"]))}
+        settings["val_data"] = settings.get("val_data") and convert(settings["val_data"])
+        return replace(
+            self, parent=convert(self.parent), base=convert(self.base), settings=settings
+        )
 
-    @property
-    def is_post_training(self) -> bool:
-        return not self.is_base_model
 
-    def write(self, folder: Path, files: list[str]) -> None:
-        content = {"format_version": FORMAT_VERSION, **asdict(self), "files": files}
-        text = json.dumps(content, indent=1, default=str)
-        (folder / "run.json").write_text(text + "\n", encoding="utf-8")
+_RUN_FILE = TypeAdapter(RunFile)
 
 
 def latest_checkpoint() -> str:
@@ -59,49 +60,33 @@ def latest_checkpoint() -> str:
     return str(next(made, SFT_DIR))
 
 
-def read_run(model: str | Path) -> Run | None:
+def read_run(model: str | Path) -> RunFile | None:
     """None for a model that was not trained here."""
-    if not is_local(model):
+    return run_in(model_folder(model)) if is_local(model) else None
+
+
+def run_in(folder: Path) -> RunFile | None:
+    """The finished run in a folder, whose weights may be gone."""
+    path = folder / "run.json"
+    if not path.is_file():
         return None
-    path = model_folder(model) / "run.json"
-    return parse_run(path) if path.is_file() else None
+    content = read_stored(path, f"{path} is damaged or another program's. Move it away.")
+    try:
+        return _RUN_FILE.validate_python(content)._with_paths(partial(found_path, folder=folder))
+    except (ValidationError, KeyError, TypeError, AttributeError) as error:
+        name = error.errors()[0]["loc"][0] if isinstance(error, ValidationError) else "settings"
+        raise UserError(f'{path}: "{name}" is damaged. Train again, or delete the file.') from None
 
 
-def parse_run(path: Path) -> Run:
-    """A field with a default came after the first release, so a file may lack it."""
-    content = read_run_file(path)
-    present = [
-        field
-        for field in fields(Run)
-        if field.name in content or field.default is field.default_factory is MISSING
-    ]
-    for field in present:
-        value = content.get(field.name)
-        if field.name == "template":
-            sound = value in get_args(TemplateName)
-        else:
-            sound = isinstance(value, _outermost(field.type))
-        if not sound:
-            raise UserError(f'{path}: "{field.name}" is damaged. Train again, or delete the file.')
-    return Run(**{field.name: content[field.name] for field in present})
-
-
-def _outermost(annotation: Any) -> Any:
-    """list for list[str], and so on: what isinstance can test."""
-    if isinstance(annotation, UnionType):
-        return tuple(map(_outermost, get_args(annotation)))
-    return get_origin(annotation) or annotation
-
-
-def read_run_file(path: Path) -> dict[str, Any]:
+def read_stored(path: Path, if_damaged: str) -> dict[str, Any]:
+    """A run.json or a state.json, in today's format."""
     try:
         content = json.loads(path.read_bytes())
-        newer = content["format_version"] > FORMAT_VERSION
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise UserError(f"{path} is damaged or another program's. Move it away.") from None
-    if newer:
-        raise UserError(f"{path} was written by a newer fine-tune-llm. Update this copy.")
-    return content
+        if content["format_version"] <= FORMAT_VERSION:
+            return content if content["format_version"] == FORMAT_VERSION else migrate(content)
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise UserError(if_damaged) from None
+    raise UserError(f"{path} was written by a newer fine-tune-llm. Update this copy.")
 
 
 def read_metrics(folder: str | Path) -> list[dict[str, float]]:

@@ -13,50 +13,49 @@ from torch import Tensor
 from support.errors import UserError, first_line, is_out_of_memory
 from support.lm.models import save_description
 from support.lm.templates import Template
-from support.run.processes import Engine
+from support.run.processes import Processes
 
 _FORCED = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
 
 
-def _trained_weights(engine: Engine) -> dict[str, Tensor]:
-    return {name: w for name, w in engine.model.named_parameters() if w.requires_grad}
+def _trained_weights(processes: Processes) -> dict[str, Tensor]:
+    return {name: w for name, w in processes.model.named_parameters() if w.requires_grad}
 
 
-def _trains_everything(engine: Engine) -> bool:
-    return not engine.settings.lora_rank
+def _trains_everything(processes: Processes) -> bool:
+    return not processes.settings.lora_rank
 
 
-def _weights_file(folder: Path, engine: Engine) -> Path:
-    return folder / ("model.safetensors" if _trains_everything(engine) else "lora.safetensors")
+def _weights_file(folder: Path, processes: Processes) -> Path:
+    return folder / ("model.safetensors" if _trains_everything(processes) else "lora.safetensors")
 
 
-def write_state(folder: Path, engine: Engine, template: Template) -> None:
+def write_state(folder: Path, processes: Processes, template: Template) -> None:
     from safetensors.torch import save_file
 
     # accelerate would write the frozen weights too, and under its wrappers' names.
-    with engine.accelerator.register_save_state_pre_hook(lambda _, weights, __: weights.clear()):
-        engine.accelerator.save_state(str(folder))
-    if engine.is_main and not engine.sharding:
-        weights = {name: w.detach().contiguous() for name, w in _trained_weights(engine).items()}
-        save_file(weights, _weights_file(folder, engine), metadata={"format": "pt"})
-        if _trains_everything(engine):  # then the save is a model folder as well
-            system = getattr(engine.settings, "system", None)  # older settings have none
-            save_description(engine.model, template, folder, system)
+    with processes.accelerator.register_save_state_pre_hook(lambda _, weights, __: weights.clear()):
+        processes.accelerator.save_state(str(folder))
+    if processes.is_main and not processes.sharding:
+        weights = {name: w.detach().contiguous() for name, w in _trained_weights(processes).items()}
+        save_file(weights, _weights_file(folder, processes), metadata={"format": "pt"})
+        if _trains_everything(processes):  # then the save is a model folder as well
+            save_description(processes.model, template, folder, processes.settings.system)
 
 
-def read_state(folder: Path, engine: Engine) -> None:
+def read_state(folder: Path, processes: Processes) -> None:
     from safetensors import safe_open
 
     try:
-        _check_random_state(folder, engine)
+        _check_random_state(folder, processes)
         with (
-            engine.accelerator.register_load_state_pre_hook(lambda models, _: models.clear()),
-            _only_tensors(engine),
+            processes.accelerator.register_load_state_pre_hook(lambda models, _: models.clear()),
+            _only_tensors(processes),
         ):
-            engine.accelerator.load_state(str(folder))
-        if not engine.sharding:
-            with safe_open(_weights_file(folder, engine), "pt") as saved, torch.no_grad():
-                for name, weight in _trained_weights(engine).items():
+            processes.accelerator.load_state(str(folder))
+        if not processes.sharding:
+            with safe_open(_weights_file(folder, processes), "pt") as saved, torch.no_grad():
+                for name, weight in _trained_weights(processes).items():
                     weight.copy_(saved.get_tensor(name))
     except Exception as error:  # a damaged file raises errors of many kinds
         if is_out_of_memory(error):
@@ -66,22 +65,22 @@ def read_state(folder: Path, engine: Engine) -> None:
         ) from None
 
 
-def _check_random_state(folder: Path, engine: Engine) -> None:
+def _check_random_state(folder: Path, processes: Processes) -> None:
     """accelerate goes on without a word if this file does not load."""
     from accelerate.utils import load
 
-    with _only_tensors(engine):
-        states = load(folder / f"random_states_{engine.accelerator.process_index}.pkl")
+    with _only_tensors(processes):
+        states = load(folder / f"random_states_{processes.accelerator.process_index}.pkl")
     random.Random().setstate(states["random_state"])
     np.random.RandomState().set_state(states["numpy_random_seed"])
     torch.Generator().set_state(states["torch_manual_seed"])
 
 
 @contextmanager
-def _only_tensors(engine: Engine) -> Iterator[None]:
+def _only_tensors(processes: Processes) -> Iterator[None]:
     """DeepSpeed asks torch.load to run whatever a file holds. Allow only its own plain classes."""
     allowed: list[type] = []
-    if engine.sharding == "DeepSpeed":
+    if processes.sharding == "DeepSpeed":
         from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
         from deepspeed.runtime.zero.config import ZeroStageEnum
 

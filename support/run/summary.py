@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from support.errors import UserError
-from support.run.run_file import held_out_losses, parse_run, read_metrics
+from support.run.run_file import held_out_losses, read_metrics, run_in
 
 
 @dataclass
@@ -21,7 +21,9 @@ class Summary:
 
 
 def read_summary(folder: Path) -> Summary:
-    run, lines = parse_run(folder / "run.json"), read_metrics(folder)
+    run, lines = run_in(folder), read_metrics(folder)
+    if not run:
+        raise UserError(f"{folder} holds no finished run. Name a training script's --output-dir.")
     try:
         curve = held_out_losses([{"step": 0, **run.initial_metrics}, *lines])
         seconds = float(lines[-1]["seconds"])
@@ -29,13 +31,13 @@ def read_summary(folder: Path) -> Summary:
         raise UserError(f"{folder / 'metrics.jsonl'} is missing or damaged. Train again.") from None
 
     settings = {"method": run.method, "model": Path(run.parent).name or "none"}
-    settings["data"] = Path(str(run.settings.get("data"))).name
+    settings["data"] = ", ".join(Path(path).name for path in run.settings["data"])
     for flag, value in run.recipe.items():
         if flag.startswith("--"):
             settings[flag[2:]] = "default" if value is None else str(value)
     measured_by = [run.method, run.template, run.recipe.get("held_out")]
     measured_by += [run.settings.get(name) for name in ("tokenizer", "beta", "loss", "reward")]
-    measured_by.append(run.base if run.is_post_training else None)
+    measured_by.append(None if run.is_base_model else run.base)
     return Summary(folder, settings, curve, seconds, _count_parameters(folder), str(measured_by))
 
 

@@ -16,26 +16,26 @@ from support.lm.devices import CPU
 from support.lm.lora import add_adapters, merge_adapters
 from support.lm.models import Model, already_quantized, load_config, load_model
 from support.lm.scalar_head import describes_scalar_head
-from support.run.data import Data, Prepared
-from support.run.processes import Engine
+from support.lm.templates import Template
+from support.run.processes import Processes
 
 
-def load_trainable(data: Data[Any], engine: Engine, scalar_head: bool = False) -> Model:
+def load_trainable(template: Template, processes: Processes, scalar_head: bool) -> Model:
     """With dropout off, and with whatever the settings ask for to save memory."""
-    settings = data.settings
+    settings = processes.settings
     if getattr(load_config(settings.model), "quantization_config", None) and not settings.lora_rank:
         raise already_quantized(settings.model)
     model = load_model(
         settings.model,
-        data.template,
-        engine.machine,
+        template,
+        processes.machine,
         four_bit=settings.load_in_4bit,
-        to_be_sharded=bool(engine.sharding),
+        to_be_sharded=bool(processes.sharding),
         scalar_head=scalar_head,
     )
     if settings.gradient_checkpointing:
         _checkpoint_layers(model, settings.model)
-    return add_adapters(model, settings.lora_rank, data.template)
+    return add_adapters(model, settings.lora_rank, template)
 
 
 def _checkpoint_layers(model: Model, name: str) -> None:
@@ -61,20 +61,20 @@ def _computed_twice(forward: Callable[..., Any], packed: bool, *args: Any, **kwa
     return checkpoint(run, *args, use_reentrant=False)
 
 
-def whole_model(data: Prepared[Any], engine: Engine, draft: Path) -> Model:
+def whole_model(template: Template, processes: Processes, draft: Path) -> Model:
     """The trained model, unsharded, unquantized and merged. Only the main process gets it."""
-    model, settings = engine.model, data.settings
-    if engine.sharding or settings.load_in_4bit:
+    model, settings = processes.model, processes.settings
+    if processes.sharding or settings.load_in_4bit:
         trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
-        weights = engine.gather_weights()
-        if engine.is_main:
+        weights = processes.gather_weights()
+        if processes.is_main:
             scores = describes_scalar_head(model.config)
-            model = load_model(settings.model, data.template, CPU, True, scalar_head=scores)
-            model = add_adapters(model, settings.lora_rank, data.template, quiet=True)
+            model = load_model(settings.model, template, CPU, True, scalar_head=scores)
+            model = add_adapters(model, settings.lora_rank, template, quiet=True)
             with torch.no_grad():
                 for name in trained:
                     model.get_parameter(name).copy_(weights[name])
-    if not engine.is_main:
+    if not processes.is_main:
         return None
     for layer in model.modules():  # checkpointing, fp16 and the output layer put wrappers here
         vars(layer).pop("forward", None)

@@ -1,0 +1,35 @@
+"""The one way to open a model: with its run, and in the form that it was trained in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from support.lm.decoding import context_length
+from support.lm.models import load_config
+from support.lm.templates import Template, default_template
+from support.lm.tokenizer import read_tokenizer
+from support.rows.records import Record
+from support.run.run_file import RunFile, read_run
+from support.settings import TemplateName
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """All but the weights, which `load_model(name, template, machine)` reads."""
+
+    name: str
+    run: RunFile | None  # None for a model that was not trained here
+    template: Template
+    system: str | None  # the system prompt that it was trained behind
+    context: int  # the most tokens that it reads
+
+
+def open_checkpoint(
+    name: str | Path, template: TemplateName | None = None, to_teach: Sequence[Record] = ()
+) -> Checkpoint:
+    """A model that has seen no template gets the one that suits the rows `to_teach`, if any."""
+    run, tokenizer = read_run(name), read_tokenizer(name)
+    own = run.template if run and not (to_teach and run.template == "none") else None
+    used = Template(template or own or default_template(tokenizer, to_teach), tokenizer)
+    system = run.settings.get("system") if run else None
+    return Checkpoint(str(name), run, used, system, context_length(load_config(name)))
