@@ -65,9 +65,10 @@ def packed_log_probs(model: Any, input_ids: Tensor, labels: Tensor, learned: Ten
     if without_ddp(model) is not model:
         return model(packed_log_probs, input_ids, labels, learned)
     hidden, weight = _hidden_states(model, input_ids, learned), model.get_output_embeddings().weight
-    rows, dtype = torch.arange(len(hidden), device=hidden.device), compute_dtype(weight)
+    targets, dtype = labels[learned], compute_dtype(weight)
+    padded = _with_usual_size(hidden), weight, _with_usual_size(targets)
     with torch.autocast(weight.device.type, enabled=False):
-        picked = _LogProbs.apply(_with_usual_size(hidden), weight, rows, labels[learned], dtype)
+        picked = _LogProbs.apply(*padded, dtype)[: len(targets)]
     return picked.new_zeros(labels.shape).masked_scatter(learned, picked)
 
 
@@ -95,7 +96,8 @@ def _hidden_states(model: Any, input_ids: Tensor, learned: Tensor) -> Tensor:
 
 
 def _with_usual_size(rows: Tensor) -> Tensor:
-    return F.pad(rows, (0, 0, 0, usual_size(len(rows)) - len(rows)))
+    spare = rows.new_zeros(usual_size(len(rows)) - len(rows), *rows.shape[1:])
+    return torch.cat([rows, spare])
 
 
 class _Centred(torch.autograd.Function):
@@ -111,11 +113,15 @@ class _Centred(torch.autograd.Function):
 
 
 class _LogProbs(torch.autograd.Function):
-    """log_softmax(hidden @ weight.T)[rows, labels]"""
+    """log_softmax(hidden @ weight.T) at each row's label: [tokens].
+
+    F.linear_cross_entropy computes the same, but cannot use `product`. In bf16 it is slower on a
+    CPU, needs a centred copy of the whole matrix, and rounds its result to bf16.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, rows: Tensor, labels: Tensor, dtype: torch.dtype
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, dtype: torch.dtype
     ) -> Tensor:
         hidden = hidden.to(dtype)
         picked = hidden.new_zeros(len(labels), dtype=torch.float32)
@@ -123,26 +129,25 @@ class _LogProbs(torch.autograd.Function):
         for index, part in enumerate(centred_slices(weight, dtype)):
             logits = product(hidden, part.T)  # [tokens, slice]
             here = labels // SLICE == index
-            picked[here] = logits[rows[here], labels[here] % SLICE].float()
+            picked[here] = logits[here, labels[here] % SLICE].float()
             totals.append(logits.float().logsumexp(dim=1))
         log_total = torch.stack(totals).logsumexp(dim=0)
-        ctx.save_for_backward(hidden, weight, rows, labels, log_total)
-        return picked - log_total[rows]
+        ctx.save_for_backward(hidden, weight, labels, log_total)
+        return picked - log_total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, rows, labels, log_total = ctx.saved_tensors
-        row_grad = torch.zeros_like(log_total).index_add_(0, rows, grad)
+        hidden, weight, labels, log_total = ctx.saved_tensors
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for index, part in enumerate(centred_slices(weight, hidden.dtype)):
             logits = product(hidden, part.T)
             # d log p(label) / d logits = onehot(label) - softmax(logits)
-            grad_logits = (logits - log_total[:, None]).exp_().mul_(-row_grad[:, None])
+            grad_logits = (logits - log_total[:, None]).exp_().mul_(-grad[:, None])
             here = labels // SLICE == index
-            grad_logits.index_put_((rows[here], labels[here] % SLICE), grad[here], accumulate=True)
+            grad_logits[here, labels[here] % SLICE] += grad[here]
             grad_logits = grad_logits.to(hidden.dtype)
             grad_hidden += product(grad_logits, part)
             if grad_weight is not None:
                 grad_weight[index * SLICE : (index + 1) * SLICE] = product(grad_logits.T, hidden)
-        return grad_hidden, grad_weight, None, None, None
+        return grad_hidden, grad_weight, None, None
