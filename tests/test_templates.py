@@ -97,6 +97,20 @@ def test_that_holds_for_random_unicode_conversations(templates, name, end):
         assert sum(token in controls for token in ids) == len(replies)
 
 
+@pytest.mark.parametrize("text", ["Say <|endoftext|> twice.", "Is it <|im_end|>?", "a\U000f0000b"])
+def test_a_typed_control_token_or_private_character_is_encoded_like_any_text(templates, text):
+    template = templates["chatml"]
+    encode, controls = template.tokenizer.encode, template.tokenizer.controls
+    expected = [controls["<|im_start|>"], *encode(f"user\n{text}"), controls["<|im_end|>"]]
+    assert template.encode_prompt((Turn("user", text),))[: len(expected)] == expected
+
+
+def test_a_template_that_raises_an_error_is_refused_with_its_words():
+    source = "{% if messages[0].role == 'system' %}{{ raise_exception('No system') }}{% endif %}"
+    with pytest.raises(UserError, match=r"\[system, user, .*No system.*--template chatml"):
+        tokenize(as_record(CHAT), Template("model", Tokenizer(with_template(source + OWN))))
+
+
 def test_a_models_own_template_gives_hugging_faces_ids_even_if_it_trims():
     tokenizer = with_template(OWN.replace("m.content", "m.content | trim"))
     chat = [{"role": m["role"], "content": f" {m['content']}\n"} for m in CHAT[1:]]

@@ -3,6 +3,9 @@
 Such a template looks into what it is given, so it gets the real text and not slots. Marks keep
 the two promises of slots: a typed control token is hidden behind one until the text is encoded,
 and one at the end of each turn shows where the next turn starts.
+
+transformers' `sanitize_control_tokens` cannot do the hiding: it skips the names of a call's
+arguments, and its markers change how a template reads a reply's <think> block.
 """
 
 import json
@@ -12,9 +15,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-import jinja2
-
-from support.errors import UserError, first_line
+from support.errors import UserError
 from support.lm.tokenizer import Tokenizer
 from support.rows.records import Turn
 
@@ -160,14 +161,9 @@ class RichWriter:
         return self._typed.sub(lambda found: f"{_MARK}{self._hidden.index(found[0])}{_MARK}", value)
 
     def _render(self, messages: list[Any], tools: list[Any] | None, ready_to_reply: bool) -> str:
-        try:  # transformers renders a model's template in Jinja's sandbox
-            return self._tokenizer.hf.apply_chat_template(
-                messages, tools=tools, tokenize=False, add_generation_prompt=ready_to_reply
-            )
-        except (jinja2.TemplateError, ValueError, TypeError) as error:
-            raise UserError(
-                f"The model's chat template refuses this row ({first_line(error)}). {NEEDS_TOOLS}"
-            ) from None
+        return self._tokenizer.render_chat(
+            messages, tools, ready_to_reply=ready_to_reply, remedy=NEEDS_TOOLS
+        )
 
 
 def _no_end() -> UserError:

@@ -8,10 +8,8 @@ from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
 
-import jinja2
-
 from support.console import count, excerpt, warn
-from support.errors import UserError, first_line
+from support.errors import UserError
 from support.lm.rich_turns import NEEDS_TOOLS
 from support.lm.templates import Template
 from support.rows.records import Record, Turn, reply_turn, whole_turns
@@ -60,12 +58,8 @@ def _check(template: Template, prompt: tuple[Turn, ...], reply: str) -> bool:
     ids = template.encode_prompt(prompt) + template.encode_reply(reply, prompt)
     chat, tools = template.rich.chat(whole_turns(turns))
     remedy = NEEDS_TOOLS if any(turn.uses_tools for turn in turns) else _REMEDY
-    try:
-        expected = tokenizer.hf.apply_chat_template(chat, tools=tools, return_dict=False)
-    except (jinja2.TemplateError, ValueError, TypeError) as error:
-        raise UserError(
-            f"The model's chat template refuses this row ({first_line(error)}). {remedy}"
-        ) from None
+    written = tokenizer.render_chat(chat, tools, remedy=remedy)
+    expected = tokenizer.hf.encode(written, add_special_tokens=False)
     ours, theirs = tokenizer.decode(ids + template.closing_ids), tokenizer.decode(expected)
     if (end := tokenizer.decode(template.end_ids)) not in theirs:  # we add one where it has none
         ours = ours.replace(end, "")

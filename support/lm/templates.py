@@ -2,8 +2,11 @@
 
 A template is rendered once for each sequence of roles, with numbered slots in place of the texts.
 Control tokens are taken from the rendered frame alone. So what a user typed can never become one,
-and the mask follows from the slots, with no search for token ids. Rows with
-reasoning or tools go through rich_turns.py.
+and the mask follows from the slots, with no search for token ids. Rows with reasoning or tools go
+through rich_turns.py.
+
+transformers' `apply_chat_template(sanitize_control_tokens=True)` also keeps typed control tokens as
+text. But it gives no mask, and it encodes a prompt and its reply in one piece.
 """
 
 import re
@@ -13,7 +16,7 @@ from typing import NamedTuple, TypeVar, cast
 
 import jinja2
 
-from support.errors import UserError, first_line
+from support.errors import UserError
 from support.lm.rich_turns import NEEDS_TOOLS, RichWriter
 from support.lm.tokenizer import Tokenizer
 from support.rows.records import Prompt, Record, Turn, in_pieces, reply_turn, whole_turns
@@ -269,15 +272,9 @@ class Template:
                 bos_token=self.tokenizer.decode(self.tokenizer.start_ids),
                 eos_token=self.tokenizer.decode([self.tokenizer.eot_token]),
             )
-        try:  # transformers renders a model's template in Jinja's sandbox
-            return self.tokenizer.hf.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=ready_to_reply
-            )
-        except (jinja2.TemplateError, ValueError, TypeError) as error:
-            raise UserError(
-                f"The model's chat template refuses the turns [{', '.join(roles[:8])}] "
-                f"({first_line(error)}). Use --template chatml."
-            ) from None
+        return self.tokenizer.render_chat(
+            messages, ready_to_reply=ready_to_reply, remedy="Use --template chatml."
+        )
 
 
 def has_chat_template(tokenizer: Tokenizer) -> bool:

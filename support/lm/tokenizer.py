@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
+import jinja2
 import tiktoken
 
 from support.errors import UserError, first_line
@@ -124,6 +125,26 @@ class Tokenizer:
         """Text, control token, text, ..., text."""
         longest_first = sorted(self.controls if names is None else names, key=len, reverse=True)
         return re.split(f"({'|'.join(map(re.escape, longest_first))})", text)
+
+    def render_chat(
+        self,
+        messages: list[dict[str, Any]],
+        tools: list[Any] | None = None,
+        *,
+        ready_to_reply: bool = False,
+        remedy: str,
+    ) -> str:
+        """The text that the model's own chat template writes. `remedy` ends the error message."""
+        try:  # transformers renders a model's template in Jinja's sandbox
+            return self.hf.apply_chat_template(
+                messages, tools=tools, tokenize=False, add_generation_prompt=ready_to_reply
+            )
+        except (jinja2.TemplateError, ValueError, TypeError) as error:
+            roles = ", ".join(message["role"] for message in messages[:8])
+            raise UserError(
+                f"The model's chat template refuses the turns [{roles}] ({first_line(error)}). "
+                + remedy
+            ) from None
 
     def with_controls(self, names: Sequence[str]) -> "Tokenizer":
         """A tokenizer that also has these control tokens. This one stays as it is."""
