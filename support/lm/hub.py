@@ -76,7 +76,11 @@ def model_folder(model: str | Path, weights: bool = False) -> Path:
 
 
 def _all_arrived(name: str) -> bool:
-    """Whether a download that was cut short has left out none of the files that shape tokens."""
+    """Whether a download that was cut short has left out none of the files that shape tokens.
+
+    snapshot_download(local_files_only=True) cannot tell: where the cache kept no list of the
+    repository's files, it returns the folder however little is in it.
+    """
     try:
         listed = {file.path for file in huggingface_hub.get_cached_repo_tree(name)}
     except errors.CachedRepoTreeNotFoundError:  # another program's download, which kept no list
