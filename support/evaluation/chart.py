@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from support.console import excerpt, visible
-from support.evaluation.metrics import FIGURES, measured, written
+from support.evaluation.metrics import FIGURES, estimates_by_metric, written
 from support.run.plot import BLUE, GREEN, GREY, ORANGE, new_figure
 
 if TYPE_CHECKING:
@@ -12,11 +12,11 @@ if TYPE_CHECKING:
 
 def plot_comparison(models: dict[str, Any]) -> "Figure":
     """A panel for each figure, and in it a bar with its interval for each model."""
-    names = measured(models)
-    figure, axes = new_figure(len(names), min(len(names), 3), height=0.75 + 0.3 * len(models))
+    metrics = estimates_by_metric(models)
+    figure, axes = new_figure(len(metrics), min(len(metrics), 3), height=0.75 + 0.3 * len(models))
     labels = [visible(excerpt(label, 24)) for label in models]
-    for panel, name in zip(axes, names, strict=True):
-        for place, found in enumerate(names[name]):
+    for panel, name in zip(axes, metrics, strict=True):
+        for place, found in enumerate(metrics[name]):
             if found:
                 panel.barh(place, found["value"], color=(GREY, BLUE, ORANGE, GREEN)[place % 4])
                 panel.plot([found["low"], found["high"]], [place, place], color="black")

@@ -1,18 +1,24 @@
 """Turns what was measured on each model into metrics, paired differences and baselines."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
 from support.evaluation.baselines import length_baseline, nearest_answers
 from support.evaluation.learned_reward import LearnedReward
-from support.evaluation.lineup import Entrant, EvaluateSettings, Lineup
+from support.evaluation.lineup import Entrant, Lineup
 from support.evaluation.metrics import (
     FIGURES,
     MIN_ROWS,
+    ChoiceRow,
     Figure,
+    LossRow,
+    PairRow,
+    PromptRow,
+    Reply,
+    Side,
     Tally,
     by_prompt,
     counted_rows,
@@ -22,105 +28,64 @@ from support.evaluation.metrics import (
     mean_of,
     wins,
 )
-from support.evaluation.multiple_choice import Question
+from support.evaluation.scoring import Scorer
 from support.evaluation.text_metrics import rouge_l, same_text
 from support.evaluation.verdict import extremes, verdict
-from support.rows.records import IGNORE, Record, prompt_text
+from support.rows.records import Record, prompt_text
 
 FORMAT_VERSION = 1
-_AGAINST_THE_ANSWER = ("exact_match", "rouge_l_greedy", "rouge_l_sampled")
-
-TokenRow = tuple[Sequence[int], Sequence[int]]  # input_ids and labels
-
-
-@dataclass
-class RankedPair:
-    record: Record
-    sides: Sequence[TokenRow]  # chosen, rejected
-    moves: Sequence[list[float]]  # for each side, each token's log model - log reference
-
-    @property
-    def margin(self) -> float:
-        return sum(self.moves[0]) - sum(self.moves[1])
-
-    def reply_ids(self, side: int) -> list[int]:
-        return [label for label in self.sides[side][1] if label != IGNORE]
 
 
 @dataclass
 class Measured:
+    """One model's rows."""
+
     entrant: Entrant
-    greedy_ids: list[list[int]]  # replies to the demo prompts, then to the questions
-    sampled_ids: list[list[int]]  # replies to the questions
-    tallies: dict[str, Tally] = field(default_factory=dict)
-    pair_records: list[Record] = field(default_factory=list)
-    sequences: list[Any] = field(default_factory=list)
-    log_probs: list[list[float]] = field(default_factory=list)
-    ranked: list[RankedPair] = field(default_factory=list)
-    answered: list[int] | None = None  # which of the questions, if not all
+    demos: list[Reply]  # greedy replies to lineup.demo_prompts
+    prompts: dict[int, PromptRow]  # by place in lineup.questions; a base model may skip some
+    pairs: list[PairRow]  # without those whose sides are equal in this model's tokens
+    data_losses: list[LossRow]
+    general_losses: list[LossRow]
+    choices: list[ChoiceRow]
 
-    def tally_replies(self, name: str, values: Iterable[float], lineup: Lineup) -> None:
-        """A question that this model did not answer weighs nothing."""
-        rows = range(len(lineup.questions))
-        found = dict(zip(self.answered or rows, mean_of(values), strict=True))
-        if name in _AGAINST_THE_ANSWER:  # nor, for these, does one that has no answer
-            found = {
-                row: found[row]
-                for row, q in enumerate(lineup.questions)
-                if q.reply and row in found
-            }
-        self.tallies[name] = [found.get(row, (0, 0)) for row in rows]
-
-    def tally_pairs(self, name: str, tally: Tally, lineup: Lineup) -> None:
-        """A pair that was left out for this model weighs nothing, so the rows still line up."""
-        found = dict(zip(map(id, self.pair_records), tally, strict=True))
-        self.tallies[name] = [found.get(id(record), (0, 0)) for record in lineup.pairs]
+    @property
+    def sides(self) -> list[Side]:
+        return [side for pair in self.pairs for side in (pair.chosen, pair.rejected)]
 
 
-def compare(results: list[Measured], lineup: Lineup, settings: EvaluateSettings) -> dict[str, Any]:
+def compare(
+    results: list[Measured],
+    lineup: Lineup,
+    reward: Scorer,
+    habit: str,
+    max_new_tokens: int,
+    seed: int,
+) -> dict[str, Any]:
     """The content of results.json. A verdict's "gained" and "lost" are places in "replies"."""
-    replies = _replies(results, lineup)
-    scored_on: dict[str, Sequence[Record | Question]] = {
-        "perplexity": lineup.rows,
-        "general_perplexity": lineup.general_text,
-        "multiple_choice": lineup.multiple_choice,
-        "calibrated_choice": lineup.multiple_choice,
-    }
-    scored_on |= dict.fromkeys(("chosen_perplexity", "preference_accuracy"), lineup.pairs)
-    for result in results:
-        for name, tally in result.tallies.items():
-            records = scored_on.get(name, lineup.questions)
-            result.tallies[name] = by_prompt(tally, [record.key for record in records])
+    tallies = {result.entrant.label: _tallies(result, lineup) for result in results}
     models = {
-        result.entrant.label: {
-            "model": result.entrant.name,
-            "template": result.entrant.template.name,
-            "answered": len(result.sampled_ids),
-            "by_definition": ["kl", "preference_accuracy"] * (result.entrant is lineup.reference),
-            "figures": {
-                name: estimate(tally, figure.exponential)
-                for name, figure in FIGURES.items()
-                if counted_rows(tally := result.tallies.get(name, []))
-            },
-        }
+        result.entrant.label: _describe_model(
+            result, tallies[result.entrant.label], lineup.reference
+        )
         for result in results
     }
-    differences = [_differences(before, after) for before, after in pairwise(results)]
-    pairs = _describe_pairs(results, lineup)
+    differences = [_differences(*both, tallies) for both in pairwise(lineup.entrants)]
+    pairs = _describe_pairs(results[-1], reward)
+    replies = _replies(results, lineup)
     guesses = [1 / len(question.choices) for question in lineup.multiple_choice]
     return {
         "format_version": FORMAT_VERSION,
         "data": lineup.data.name,
         "rows": len(lineup.rows),
         "reference": lineup.reference.label,
-        "habit": settings.habit,
-        "reward": lineup.reward.name if lineup.reward else None,
-        "max_new_tokens": settings.max_new_tokens,
-        "seed": settings.seed,
+        "habit": habit,
+        "reward": reward.name,
+        "max_new_tokens": max_new_tokens,
+        "seed": seed,
         "warnings": lineup.warnings,
         "models": models,
         "pairs": pairs,
-        "nearest_row": _copying(lineup),
+        "nearest_row": _copying(lineup.questions, lineup.trained_on),
         "chance": fmean(guesses) if guesses else None,
         "differences": differences,
         "verdict": [verdict(each, models, pairs) | extremes(each, replies) for each in differences],
@@ -128,15 +93,70 @@ def compare(results: list[Measured], lineup: Lineup, settings: EvaluateSettings)
     }
 
 
-def _differences(before: Measured, after: Measured) -> dict[str, Any]:
-    tokenizers = {result.entrant.template.tokenizer.fingerprint for result in (before, after)}
+def _tallies(result: Measured, lineup: Lineup) -> dict[str, Tally]:
+    """A tally for each of FIGURES. Its entries stand for the same prompts in every model's."""
+    tallies = {}
+    for name, figure in FIGURES.items():
+        if figure.of_prompt:
+            values = [(row.record, figure.of_prompt(row)) for row in result.prompts.values()]
+            found = [(record, value, 1) for record, value in values if value is not None]
+            tallies[name] = _lined_up(found, lineup.questions)
+
+    tallies["perplexity"] = _lined_up(result.data_losses, lineup.rows)
+    tallies["general_perplexity"] = _lined_up(result.general_losses, lineup.general_text)
+
+    groups = [row.key for row in result.choices]
+    tallies["multiple_choice"] = by_prompt(mean_of(row.plain for row in result.choices), groups)
+    tallies["calibrated_choice"] = by_prompt(
+        mean_of(row.calibrated for row in result.choices), groups
+    )
+
+    losses = [
+        (row.record, -sum(row.chosen.log_probs), len(row.chosen.log_probs)) for row in result.pairs
+    ]
+    correct = [
+        (row.record, wins(row.margin, 0), 1) for row in result.pairs if row.margin is not None
+    ]
+    tallies["chosen_perplexity"] = _lined_up(losses, lineup.pairs)
+    tallies["preference_accuracy"] = _lined_up(correct, lineup.pairs)
+    return tallies
+
+
+def _lined_up(found: Iterable[tuple[Record, float, float]], records: Sequence[Record]) -> Tally:
+    """What was found, added up for each prompt of `records`. One with nothing weighs nothing."""
+    sums = {record.key: (0.0, 0.0) for record in records}
+    for record, above, below in found:
+        so_far = sums[record.key]
+        sums[record.key] = (so_far[0] + above, so_far[1] + below)
+    return list(sums.values())
+
+
+def _describe_model(
+    result: Measured, tallies: dict[str, Tally], reference: Entrant
+) -> dict[str, Any]:
+    return {
+        "model": result.entrant.name,
+        "template": result.entrant.template.name,
+        "answered": len(result.prompts),
+        "by_definition": ["kl", "preference_accuracy"] if result.entrant is reference else [],
+        "figures": {
+            name: estimate(tallies[name], figure.exponential)
+            for name, figure in FIGURES.items()
+            if counted_rows(tallies[name])
+        },
+    }
+
+
+def _differences(
+    before: Entrant, after: Entrant, tallies: dict[str, dict[str, Tally]]
+) -> dict[str, Any]:
+    same_tokens = before.template.tokenizer.fingerprint == after.template.tokenizer.fingerprint
     figures = {}
     for name, figure in FIGURES.items():
-        tallies = before.tallies.get(name), after.tallies.get(name)
-        if tallies[0] and tallies[1] and (change := _change(tallies[0], tallies[1], figure)):
-            is_comparable = len(tokenizers) == 1 or not figure.per_token
+        if change := _change(tallies[before.label][name], tallies[after.label][name], figure):
+            is_comparable = same_tokens or not figure.per_token
             figures[name] = change if is_comparable else change | {"reading": "not comparable"}
-    return {"from": before.entrant.label, "to": after.entrant.label, "figures": figures}
+    return {"from": before.label, "to": after.label, "figures": figures}
 
 
 def _change(before: Tally, after: Tally, figure: Figure) -> dict[str, Any] | None:
@@ -157,40 +177,45 @@ def _change(before: Tally, after: Tally, figure: Figure) -> dict[str, Any] | Non
     return {**change, "reading": reading}
 
 
-def _describe_pairs(results: list[Measured], lineup: Lineup) -> dict[str, Any] | None:
-    last = results[-1]
-    lengths = [len(side) for side in last.log_probs[len(last.sampled_ids) :]]
-    chosen, rejected = lengths[::2], lengths[1::2]
-    if not chosen:
+def _describe_pairs(result: Measured, reward: Scorer) -> dict[str, Any] | None:
+    """How far length alone ranks the pairs, and whether this model does better than that."""
+    rows = result.pairs
+    if not rows:
         return None
-    keys = [record.key for record in last.pair_records]
+
+    def tally(values: Iterable[float]) -> Tally:
+        return by_prompt(mean_of(values), [row.record.key for row in rows])
+
+    chosen = [len(row.chosen.log_probs) for row in rows]
+    rejected = [len(row.rejected.log_probs) for row in rows]
     rule, scores = length_baseline(chosen, rejected)
-    baseline = by_prompt(mean_of(scores), keys)
-    correct = [wins(pair.margin, 0) for pair in last.ranked]
-    accuracy = by_prompt(mean_of(correct), keys) if correct else None
-    ranked = None
-    if (reward := lineup.reward) and isinstance(reward.function, LearnedReward):
-        ranked = [wins(*reward.of_each(r, [r.reply, r.rejected or ""])) for r in last.pair_records]
+    beyond_length = reward_accuracy = None
+    if correct := [wins(row.margin, 0) for row in rows if row.margin is not None]:
+        beyond_length = _change(tally(scores), tally(correct), FIGURES["preference_accuracy"])
+    if isinstance(reward.function, LearnedReward):
+        records = [row.record for row in rows]
+        rewards = [reward.of_each(each, [each.reply, each.rejected or ""]) for each in records]
+        reward_accuracy = estimate(tally(wins(*both) for both in rewards))
     return {
-        "count": len(chosen),
-        "chosen_length": estimate(by_prompt(mean_of(chosen), keys)),
-        "rejected_length": estimate(by_prompt(mean_of(rejected), keys)),
-        "pick_the_longer": estimate(by_prompt(mean_of(map(wins, chosen, rejected)), keys)),
-        "pick_the_shorter": estimate(by_prompt(mean_of(map(wins, rejected, chosen)), keys)),
-        "reward_accuracy": ranked and estimate(by_prompt(mean_of(ranked), keys)),
+        "count": len(rows),
+        "chosen_length": estimate(tally(chosen)),
+        "rejected_length": estimate(tally(rejected)),
+        "pick_the_longer": estimate(tally(map(wins, chosen, rejected))),
+        "pick_the_shorter": estimate(tally(map(wins, rejected, chosen))),
+        "reward_accuracy": reward_accuracy,
         "length_rule": rule,
-        "length_baseline": estimate(baseline),
-        "model": last.entrant.label,
-        "beyond_length": accuracy and _change(baseline, accuracy, FIGURES["preference_accuracy"]),
+        "length_baseline": estimate(tally(scores)),
+        "model": result.entrant.label,
+        "beyond_length": beyond_length,
     }
 
 
-def _copying(lineup: Lineup) -> dict[str, Any] | None:
+def _copying(questions: list[Record], trained_on: list[Record]) -> dict[str, Any] | None:
     """What it scores to copy the answer of the nearest training row."""
-    questions = [row for row in lineup.questions if row.reply]
-    if not (questions and lineup.trained_on):
+    questions = [row for row in questions if row.reply]
+    if not (questions and trained_on):
         return None
-    copied = nearest_answers(questions, lineup.trained_on)
+    copied = nearest_answers(questions, trained_on)
     answers, keys = [row.reply for row in questions], [row.key for row in questions]
     return {
         name: estimate(by_prompt(mean_of(map(metric, copied, answers)), keys))
@@ -199,28 +224,41 @@ def _copying(lineup: Lineup) -> dict[str, Any] | None:
 
 
 def _replies(results: list[Measured], lineup: Lineup) -> list[dict[str, Any]]:
-    demos = len(lineup.demo_prompts)
-    asked = [(p, None) for p in lineup.demo_prompts] + [
-        (q.prompt, q.reply) for q in lineup.questions
+    """Each prompt with every model's reply to it: the demo prompts, then the questions."""
+    demos = [
+        {
+            "prompt": prompt_text(prompt),
+            "answer": None,
+            "replies": {
+                each.entrant.label: _describe_greedy(each.demos[place]) for each in results
+            },
+        }
+        for place, prompt in enumerate(lineup.demo_prompts)
     ]
-    rows: list[dict[str, Any]] = [
-        {"prompt": prompt_text(prompt), "answer": answer, "replies": {}} for prompt, answer in asked
+    questions = [
+        {
+            "prompt": prompt_text(record.prompt),
+            "answer": record.reply,
+            "replies": {
+                each.entrant.label: _describe_row(each.prompts.get(place)) for each in results
+            },
+        }
+        for place, record in enumerate(lineup.questions)
     ]
-    for result in results:
-        label, template = result.entrant.label, result.entrant.template
-        for row in rows:
-            row["replies"][label] = {"answered": False, "greedy": "", "stops": False}
-            row["replies"][label] |= {"sampled": None, "reward": None}
-        questions = result.answered or range(len(lineup.questions))
-        places = [*range(demos), *(demos + question for question in questions)]
-        samples = [None] * demos + [template.decode_reply(ids) for ids in result.sampled_ids]
-        for place, ids, sample in zip(places, result.greedy_ids, samples, strict=True):
-            rewards = result.tallies.get("reward") if place >= demos else None
-            rows[place]["replies"][label] = {
-                "answered": True,
-                "greedy": template.decode_reply(ids),
-                "stops": template.has_stopped(ids),
-                "sampled": sample,
-                "reward": rewards[place - demos][0] if rewards else None,
-            }
-    return rows
+    return [*demos, *questions]
+
+
+def _describe_greedy(reply: Reply) -> dict[str, Any]:
+    return {
+        "answered": True,
+        "greedy": reply.text,
+        "stops": reply.stops,
+        "sampled": None,
+        "reward": None,
+    }
+
+
+def _describe_row(row: PromptRow | None) -> dict[str, Any]:
+    if row is None:
+        return {"answered": False, "greedy": "", "stops": False, "sampled": None, "reward": None}
+    return _describe_greedy(row.greedy) | {"sampled": row.sample.text, "reward": row.reward}

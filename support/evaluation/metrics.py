@@ -1,19 +1,87 @@
-"""The figures that evaluation reports, and how sure each one is.
+"""The rows that evaluation measures, the figures that are read off them, and how sure each one is.
 
 A figure is a ratio of two sums over rows, such as loss over tokens. Its interval comes from the
 bootstrap: draw as many rows with replacement, recompute, repeat, and keep the middle 95%.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
+from support.evaluation.text_metrics import loops, repetition, rouge_l, same_text
+from support.rows.records import IGNORE, Record
+
 RESAMPLES = 2000
 MIN_ROWS = 10  # on fewer, the bootstrap is far too sure of itself
 
 Tally = list[tuple[float, float]]  # for each row, what it adds above and below the line
+
+
+class Reply(NamedTuple):
+    ids: list[int]  # with the stop token, if it stops
+    text: str
+    stops: bool
+
+    @property
+    def length(self) -> int:
+        return len(self.ids) - self.stops
+
+
+@dataclass
+class PromptRow:
+    """What one model did with one prompt."""
+
+    record: Record
+    prompt_ids: list[int]  # as the model read them, after any cut
+    greedy: Reply
+    sample: Reply
+    reward: float  # of the greedy reply
+    has_habit: bool  # the greedy reply matches --habit
+    sample_log_probs: list[float] = field(default_factory=list)  # only where KL needs them
+    kl: float | None = None  # None if the reference cannot read this model's tokens
+
+
+@dataclass
+class Side:
+    """The chosen or the rejected reply of a pair, behind its prompt."""
+
+    input_ids: Sequence[int]
+    labels: Sequence[int]
+    log_probs: list[float]  # of each token of the reply
+    moves: list[float] = field(default_factory=list)  # each token's log model - log reference
+
+    @property
+    def reply_ids(self) -> list[int]:
+        return [label for label in self.labels if label != IGNORE]
+
+
+@dataclass
+class PairRow:
+    """How one model scores one preference pair."""
+
+    record: Record
+    chosen: Side
+    rejected: Side
+    margin: float | None = None  # None if the reference cannot read this model's tokens
+
+
+class LossRow(NamedTuple):
+    """How well one model predicts a record's own text. A long text has a row for each window."""
+
+    record: Record
+    loss: float  # summed over the tokens
+    tokens: float
+
+
+class ChoiceRow(NamedTuple):
+    """Whether one model picks a multiple-choice question's right answer, by each rule."""
+
+    key: str  # of the question's group
+    plain: bool
+    calibrated: bool
 
 
 class Figure(NamedTuple):
@@ -22,29 +90,53 @@ class Figure(NamedTuple):
     better: int = 0  # +1 if more is better, -1 if less is, 0 if neither
     exponential: bool = False
     per_token: bool = False  # so not comparable between tokenizers
-
-    @property
-    def in_a_sentence(self) -> str:
-        return self.title if self.title[:2].isupper() else self.title[0].lower() + self.title[1:]
+    of_prompt: Callable[[PromptRow], float | None] | None = None  # a row with None is left out
 
 
+def _against_the_answer(
+    metric: Callable[[str, str], float], reply: Reply, record: Record
+) -> float | None:
+    return metric(reply.text, record.reply) if record.reply else None
+
+
+# To add a metric of generated replies, add an entry with `of_prompt`. Its mean and interval then
+# appear in results.json, the tables, the chart and the verdict.
 FIGURES = {
     "perplexity": Figure("Reply perplexity", ",.1f", -1, exponential=True, per_token=True),
-    "reward": Figure("Reward", ".3f", +1),
-    "loops": Figure("Share that loops", ".0%", -1),
-    "exact_match": Figure("Exact match", ".0%", +1),
-    "stops": Figure("Share that stops", ".0%", +1),
-    "length": Figure("Reply length in tokens", ".1f", per_token=True),
-    "rouge_l_greedy": Figure("Greedy ROUGE-L", ".3f", +1),
-    "rouge_l_sampled": Figure("Sampled ROUGE-L", ".3f", +1),
-    "repetition": Figure("Repetition", ".1%", -1),
-    "habit": Figure("Share with the habit", ".0%"),
+    "reward": Figure("Reward", ".3f", +1, of_prompt=lambda row: row.reward),
+    "loops": Figure("Share that loops", ".0%", -1, of_prompt=lambda row: loops(row.greedy.text)),
+    "exact_match": Figure(
+        "Exact match",
+        ".0%",
+        +1,
+        of_prompt=lambda row: _against_the_answer(same_text, row.greedy, row.record),
+    ),
+    "stops": Figure("Share that stops", ".0%", +1, of_prompt=lambda row: row.greedy.stops),
+    "length": Figure(
+        "Reply length in tokens", ".1f", per_token=True, of_prompt=lambda row: row.greedy.length
+    ),
+    "rouge_l_greedy": Figure(
+        "Greedy ROUGE-L",
+        ".3f",
+        +1,
+        of_prompt=lambda row: _against_the_answer(rouge_l, row.greedy, row.record),
+    ),
+    "rouge_l_sampled": Figure(
+        "Sampled ROUGE-L",
+        ".3f",
+        +1,
+        of_prompt=lambda row: _against_the_answer(rouge_l, row.sample, row.record),
+    ),
+    "repetition": Figure(
+        "Repetition", ".1%", -1, of_prompt=lambda row: repetition(row.greedy.text)
+    ),
+    "habit": Figure("Share with the habit", ".0%", of_prompt=lambda row: row.has_habit),
     "general_perplexity": Figure("General-text perplexity", ",.1f", -1, True, per_token=True),
     "multiple_choice": Figure("Multiple choice, plain", ".0%", +1),
     "calibrated_choice": Figure("Multiple choice, calibrated", ".0%", +1),
     "chosen_perplexity": Figure("Chosen-reply perplexity", ",.2f", -1, True, per_token=True),
     "preference_accuracy": Figure("Preference accuracy", ".0%", +1),
-    "kl": Figure("KL from the reference", ".2f"),
+    "kl": Figure("KL from the reference", ".2f", of_prompt=lambda row: row.kl),
 }
 
 
@@ -59,11 +151,11 @@ def written(value: float, style: str, signed: bool = False) -> str:
     return f"{value:{'+' * signed}z{style if abs(value) < 1e6 else '.1e'}}"
 
 
-def measured(models: dict[str, Any]) -> dict[str, list[Estimate | None]]:
+def estimates_by_metric(models: dict[str, Any]) -> dict[str, list[Estimate | None]]:
     """Each metric of results.json, for each model. What holds by definition is left out."""
     table = {
         name: [
-            None if name in model.get("by_definition", ()) else model["figures"].get(name)
+            None if name in model["by_definition"] else model["figures"].get(name)
             for model in models.values()
         ]
         for name in FIGURES

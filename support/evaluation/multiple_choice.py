@@ -7,6 +7,9 @@ rule that ignores the question, such as "pick the most fluent", scores exactly c
 import json
 from typing import NamedTuple
 
+import torch
+
+from support.evaluation.metrics import ChoiceRow, LossRow
 from support.rows.reading import PROJECT
 from support.rows.records import Record, ask, with_system
 
@@ -25,10 +28,24 @@ class Question(NamedTuple):
         return "\n".join(choice.reply for choice in self.choices)
 
 
-def read_questions(system: str | None = None) -> list[Question]:
+def read_questions(system: str | None) -> list[Question]:
     questions = []
     for row in map(json.loads, _FILE.read_bytes().splitlines()):
         prompt = with_system(ask(row["question"]), system)
         choices = [Record(prompt, choice, ends=False) for choice in row["choices"]]
         questions.append(Question(choices, row["answer"]))
     return questions
+
+
+def grade(questions: list[Question], scored: list[LossRow]) -> list[ChoiceRow]:
+    """Whether each question's right choice scores highest. `scored` has a row for each choice."""
+    losses = [row.loss for row in scored]
+    characters = torch.tensor([len(row.record.reply) for row in scored]).view(-1, 4, 4)
+    log_probs = -torch.tensor(losses).view(-1, 4, 4)  # [groups, questions, choices]
+    plain = log_probs / characters  # or the shortest choice would have an edge
+    calibrated = log_probs - log_probs.mean(dim=1, keepdim=True)
+    picks = (scores.argmax(dim=-1).flatten().tolist() for scores in (plain, calibrated))
+    return [
+        ChoiceRow(question.key, plain_pick == question.answer, calibrated_pick == question.answer)
+        for question, plain_pick, calibrated_pick in zip(questions, *picks, strict=True)
+    ]

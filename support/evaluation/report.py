@@ -12,8 +12,15 @@ import jinja2
 from support.commands import command
 from support.console import count, excerpt, heading, say, show_table, visible, warn
 from support.evaluation.chart import plot_comparison
-from support.evaluation.comparison import Measured, RankedPair
-from support.evaluation.metrics import FIGURES, Estimate, measured, written
+from support.evaluation.comparison import Measured
+from support.evaluation.metrics import (
+    FIGURES,
+    Estimate,
+    PairRow,
+    Side,
+    estimates_by_metric,
+    written,
+)
 from support.evaluation.text_metrics import ENDS_WITH_EXAMPLE
 from support.lm.tokenizer import Tokenizer
 from support.rows.records import DEMO_PROMPTS, prompt_text
@@ -44,8 +51,8 @@ def _interval(estimate: Estimate, style: str) -> str:
 def _footnotes(summary: dict[str, Any]) -> list[str]:
     habit = summary["habit"]
     habit = 'a closing "For example, ..."' if habit == ENDS_WITH_EXAMPLE else f"a match for {habit}"
-    reward = f" The reward is {summary['reward']}." * bool(summary["reward"])
-    notes = [f"The reference is {summary['reference']}.{reward} The habit is {habit}."]
+    reference, reward = summary["reference"], summary["reward"]
+    notes = [f"The reference is {reference}. The reward is {reward}. The habit is {habit}."]
     asked = len(summary["replies"]) - len(DEMO_PROMPTS)
     for label, model in summary["models"].items():
         if model["answered"] < asked:
@@ -60,7 +67,7 @@ def _footnotes(summary: dict[str, Any]) -> list[str]:
             f"{_value(rouge, '.3f')} ({_interval(rouge, '.3f')}) and {_value(exact, '.0%')} exact "
             "matches."
         )
-    if chance := summary.get("chance"):
+    if chance := summary["chance"]:
         notes.append(f"On the multiple-choice questions, chance is {chance:.0%}.")
     if pairs := summary["pairs"]:
         baseline = pairs["length_baseline"]
@@ -70,7 +77,7 @@ def _footnotes(summary: dict[str, Any]) -> list[str]:
             f"{pairs['chosen_length']['value']:.1f} tokens, rejected ones "
             f"{pairs['rejected_length']['value']:.1f}."
         )
-        if ranked := pairs.get("reward_accuracy"):
+        if ranked := pairs["reward_accuracy"]:
             notes.append(
                 f"The reward model ranks {_value(ranked, '.0%')} ({_interval(ranked, '.0%')}) of "
                 "them correctly."
@@ -97,7 +104,7 @@ def _print(summary: dict[str, Any]) -> None:
 
     heading(f"On {summary['rows']} rows of {summary['data']}, with 95% intervals")
     rows = []
-    for name, estimates in measured(summary["models"]).items():
+    for name, estimates in estimates_by_metric(summary["models"]).items():
         style = FIGURES[name].style
         cells = [f"{_value(e, style)} ({_interval(e, style)})" if e else "-" for e in estimates]
         rows.append([FIGURES[name].title, *cells])
@@ -113,22 +120,34 @@ def _print(summary: dict[str, Any]) -> None:
 
 def _png(figure: Any) -> bytes:
     image = io.BytesIO()
-    with warnings.catch_warnings(
-        action="ignore"
-    ):  # a folder's name may hold a glyph the font lacks
+    # A folder's name may hold a glyph that the font lacks.
+    with warnings.catch_warnings(action="ignore"):
         figure.savefig(image, format="png")
     return image.getvalue()
 
 
-def _shaded(pair: RankedPair, tokenizer: Tokenizer) -> dict[str, Any]:
-    sides = []
-    for side, moves in enumerate(pair.moves):
-        pieces, start = [], 0
-        for end, text in tokenizer.pieces(pair.reply_ids(side)):
-            pieces.append((text, sum(moves[start:end])))
-            start = end
-        sides.append({"pieces": pieces, "total": sum(moves)})
+def _shaded_side(side: Side, tokenizer: Tokenizer) -> dict[str, Any]:
+    pieces, start = [], 0
+    for end, text in tokenizer.pieces(side.reply_ids):
+        pieces.append((text, sum(side.moves[start:end])))
+        start = end
+    return {"pieces": pieces, "total": sum(side.moves)}
+
+
+def _shaded_pair(pair: PairRow, tokenizer: Tokenizer) -> dict[str, Any]:
+    sides = [_shaded_side(side, tokenizer) for side in (pair.chosen, pair.rejected)]
     return {"prompt": prompt_text(pair.record.prompt), "margin": pair.margin, "sides": sides}
+
+
+def _shaded_groups(result: Measured) -> dict[str, list[dict[str, Any]]]:
+    """The pairs that a model ranks best and worst, with how far each token has moved."""
+    ranked = sorted(result.pairs, key=lambda pair: pair.margin or 0)
+    best, worst = ranked[PAIRS_SHOWN:][::-1][:PAIRS_SHOWN], ranked[:PAIRS_SHOWN]
+    return {
+        title: [_shaded_pair(pair, result.entrant.template.tokenizer) for pair in pairs]
+        for title, pairs in (("Best ranked", best), ("Worst ranked", worst))
+        if pairs
+    }
 
 
 def _page(summary: dict[str, Any], results: list[Measured]) -> str:
@@ -138,17 +157,7 @@ def _page(summary: dict[str, Any], results: list[Measured]) -> str:
         if entrant.run and (lines := read_metrics(entrant.name))
     }
     # Shading is for the last model that differs from the reference.
-    moved = [result for result in results if any(pair.margin for pair in result.ranked)]
-    groups = {}
-    if moved:
-        ranked = sorted(moved[-1].ranked, key=lambda pair: pair.margin)
-        tokenizer = moved[-1].entrant.template.tokenizer
-        best, worst = ranked[PAIRS_SHOWN:][::-1][:PAIRS_SHOWN], ranked[:PAIRS_SHOWN]
-        groups = {
-            title: [_shaded(pair, tokenizer) for pair in pairs]
-            for title, pairs in (("Best ranked", best), ("Worst ranked", worst))
-            if pairs
-        }
+    moved = [result for result in results if any(pair.margin for pair in result.pairs)]
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -161,10 +170,10 @@ def _page(summary: dict[str, Any], results: list[Measured]) -> str:
     return pages.get_template("report.html.jinja").render(
         summary,
         figures=FIGURES,
-        measured=measured(summary["models"]),
+        metrics=estimates_by_metric(summary["models"]),
         footnotes=_footnotes(summary),
         curves=curves,
         shown_replies=summary["replies"][:REPLIES_SHOWN],
         shaded_model=moved[-1].entrant.label if moved else None,
-        shaded_groups=groups,
+        shaded_groups=_shaded_groups(moved[-1]) if moved else {},
     )
