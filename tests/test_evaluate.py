@@ -19,7 +19,7 @@ from evaluate import compute_perplexity, evaluate_models
 from sft_train import train_sft
 from support.evaluation import multiple_choice
 from support.evaluation.baselines import length_baseline, nearest_answers
-from support.evaluation.metrics import difference, estimate, mean_of, written
+from support.evaluation.metrics import FIGURES, Figure, difference, estimate, mean_of, written
 from support.evaluation.text_metrics import repetition, rouge_l
 from support.evaluation.verdict import extremes
 from support.rows.records import Record, ask
@@ -293,6 +293,32 @@ def test_only_a_base_model_that_never_stops_is_spared_most_prompts(pairs, lively
 
     monkeypatch.setattr("support.lm.templates.Template.has_stopped", lambda _, ids: ids[-1] % 2)
     assert replies() == replies(models=[lively, "checkpoints/sft"])
+
+
+def test_one_entry_adds_a_metric_to_the_whole_report(facts, tiny, lively, monkeypatch, capsys):
+    def characters(row):
+        return None if row.record.reply == "No." else len(row.greedy.text)
+
+    monkeypatch.setitem(FIGURES, "characters", Figure("Characters", ".1f", of_prompt=characters))
+    summary = evaluate_models(facts, models=[tiny, lively], max_new_tokens=4)
+    label = Path(lively).name
+    counted = [row for row in summary["replies"] if row["answer"] not in (None, "No.")]
+    lengths = [len(row["replies"][label]["greedy"]) for row in counted]
+    assert len(lengths) == 7
+    assert value(summary, label, "characters") == pytest.approx(np.mean(lengths))
+    assert "characters" in summary["differences"][0]["figures"]
+    assert "Characters" in capsys.readouterr().out
+    assert "Characters" in Path("reports/report.html").read_text(encoding="utf-8")
+
+
+def test_a_reference_gives_the_same_metrics_whether_or_not_it_is_compared(pairs, tiny, lively):
+    options = {"reference": tiny, "max_new_tokens": 4, "max_rows": 12}
+    among, apart = (
+        evaluate_models(pairs, models=models, **options)["models"][Path(lively).name]["figures"]
+        for models in ([tiny, lively], [lively])
+    )
+    assert {"kl", "preference_accuracy"} <= apart.keys()
+    assert among == apart
 
 
 def test_a_difference_counts_only_the_rows_that_both_models_have():
