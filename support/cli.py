@@ -62,7 +62,7 @@ def run_script(
 
 def _unchecked(settings: type) -> Any:
     """tyro would put a failed check in a box of its own, so the checks run after it has parsed."""
-    return dataclass(kw_only=True)(
+    return dataclass(frozen=True, kw_only=True)(
         type(settings.__name__, (Configurable, settings), {"__post_init__": lambda self: None})
     )
 
