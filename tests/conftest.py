@@ -18,8 +18,7 @@ from support.lm.models import load_model
 from support.lm.templates import Template
 from support.rows.reading import read_data_file
 from support.run.log import RunLog
-from support.run.processes import Engine
-from support.settings import DataSettings, TrainSettings
+from support.settings import DataSettings
 from utils import load_tokenizer
 
 FACTS = [
@@ -120,7 +119,7 @@ def pretrain(data, output_dir="out", **options):
     """A few steps of a very small GPT."""
     small = {"n_layer": 1, "n_head": 2, "n_embd": 16} if "model" not in options else {}
     usual = small | {"block_size": 16, "batch_size": 4, "max_steps": 3, "eval_windows": 8}
-    paths = {"data": data and Path(data), "output_dir": Path(output_dir)}
+    paths = {"data": data or (), "output_dir": Path(output_dir)}
     with patch("pretrain.show_sample"):  # 200 tokens would take longer than the run
         return train(PretrainSettings(**paths, **usual | options))
 
@@ -192,11 +191,6 @@ def gpt2_tokenizer():
 @pytest.fixture(scope="session")
 def instruction(gpt2_tokenizer):
     return Template("instruction", gpt2_tokenizer)
-
-
-@pytest.fixture
-def engine():
-    return Engine(TrainSettings())
 
 
 @pytest.fixture
