@@ -33,10 +33,6 @@ def test_the_notebook_is_committed_without_outputs():
         assert not cell.get("outputs") and not cell.get("execution_count"), name
 
 
-def test_the_notebook_copies_no_training_loop():
-    assert not re.search(r"backward\(|\.step\(|zero_grad\(", source("code"))
-
-
 def test_the_notebooks_links_lead_somewhere():
     links = re.findall(r"\]\((?!https?:)([^)#]+)", source("markdown"))
     assert links

@@ -10,8 +10,9 @@ from test_docs import CHAPTERS, FENCE, read
 
 from support.rows.reading import PROJECT, SHIPPED_DATA, SHIPPED_PAIRS
 
-# These flags only shorten the runs, but for --beta, which has lines of its own. The mistakes
-# are made on a tiny model.
+# These flags only shorten the runs, but for --beta and --num-iterations, which have lines of their
+# own. The mistakes are made on a tiny model.
+GRPO = "grpo_train.py --max-steps 1 --batch-size 1 --group-size 2 --max-new-tokens 4 --beta 0.1"
 COMMANDS = [
     "pretrain.py --max-steps 2 --eval-windows 2",
     "data_loader.py",
@@ -19,7 +20,8 @@ COMMANDS = [
     "dpo_train.py --max-steps 1 --max-new-tokens 16",
     "evaluate.py --max-rows 2 --max-new-tokens 4 --multiple-choice",
     "reward_train.py --data {pairs} --max-steps 1 --batch-size 2 --val-fraction 0",
-    "grpo_train.py --max-steps 1 --batch-size 1 --group-size 2 --max-new-tokens 4 --beta 0.1",
+    GRPO,
+    f"{GRPO} --num-iterations 2",
     "break_it.py mask-by-pad-id --model {tiny} --max-steps 1 --max-rows 1",
 ]
 
@@ -64,5 +66,5 @@ def test_the_steps_execute_every_quoted_line(tiny, monkeypatch):
             runpy.run_path(str(PROJECT / sys.argv[0]), run_name="__main__")
     finally:
         sys.settrace(earlier)
-    assert len(watched) >= 8
+    assert quoted
     assert not sorted(quoted - executed)

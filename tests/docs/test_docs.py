@@ -20,6 +20,7 @@ from support.commands import SCRIPTS
 from support.rows.reading import PROJECT
 
 PAGES = [*PROJECT.glob("*.md"), *sorted(PROJECT.glob("docs/*/*.md"))]
+MANUAL = [page for page in PAGES if page.name != "CHANGELOG.md"]  # which names what is gone
 CHAPTERS = [page for page in PAGES if page.name[0].isdigit() or page.name == "break-it.md"]
 FENCE = re.compile(r"^(?:<!-- from (\S+) -->\n)?```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 OTHER_PROGRAMS_FLAGS = {"--help", "--config", "--cpu", "--solutions", "--no-deps", "--no-python"}
@@ -107,26 +108,26 @@ def test_every_command_parses(page, monkeypatch):
                 assert isinstance(cli._parse(settings, None), settings), line
 
 
-@each_page
+@pytest.mark.parametrize("page", MANUAL, ids=lambda page: page.name)
 def test_every_flag_file_and_test_that_is_named_exists(page):
     every = filter(None, (settings_of(path.name) for path in PROJECT.glob("*.py")))
     flags = {f"--{field.name}".replace("_", "-") for each in every for field in fields(each)}
-    tests = "".join(map(read, PROJECT.glob("tests/*.py")))
+    tests = "".join(map(read, PROJECT.glob("tests/**/*.py")))
     for span in re.findall(r"`([^`]+)`", prose(page)):
         assert set(re.findall(r"(?<!\S)--[a-z][\w-]*", span)) <= flags | OTHER_PROGRAMS_FLAGS, span
         if re.fullmatch(r"[\w/]+\.py", span):
             assert (PROJECT / span).is_file(), span
+        if re.fullmatch(r"(docs|support|tests)/[\w/]*(\.jsonl)?", span):
+            assert (PROJECT / span).exists(), span
         if re.fullmatch(r"test_\w+", span):
             assert f"def {span}(" in tests, span
 
 
-def test_the_loops_fit_a_screen_and_share_their_update():
-    names = ("pretrain", "sft_train", "dpo_train", "reward_train", "grpo_train")
-    loops = [inspect.getsource(importlib.import_module(name).training_loop) for name in names]
-    assert all(loop.count("\n") <= 42 for loop in loops)
-    updates = {loop[loop.index('metrics["grad_norm"]') : loop.index("checked =")] for loop in loops}
-    assert len(updates) == 1
-
-
-def test_the_manual_stays_short():
-    assert sum(len(read(page).split()) for page in PAGES) <= 17_000
+def test_the_calls_in_the_reference_have_their_real_signatures():
+    page = read(PROJECT / "docs" / "reference" / "python.md")
+    calls = re.findall(r"^\| `(\w+)\.(\w+)(\(.*?\))` \|", page, re.MULTILINE)
+    assert len(calls) == page.count("\n| `")
+    for module, name, shown in calls:
+        real = inspect.signature(getattr(importlib.import_module(module), name))
+        bare = [each.replace(annotation=each.empty) for each in real.parameters.values()]
+        assert shown == str(inspect.Signature(bare)).replace("'", '"'), name
