@@ -8,7 +8,6 @@ A wrong answer is shown with the line of its `def`, or the line that raised an e
 your output is compared with that of each usual mistake. If none matches, as when there are two
 mistakes at once, the hint lists the steps of a solution.
 
-If your blanks.py lacks an exercise of chapter 5 or 6, that one is checked only if you name it.
 To start again, run `git restore exercises/blanks.py`, which discards your answers.
 """
 
@@ -32,8 +31,6 @@ from exercises.hints import ERRORS, HINTS, STEPS
 BLANKS = Path(__file__).resolve().with_name("blanks.py")
 SOLUTIONS = BLANKS.with_name("solutions.py")
 RIGHT, NOT_STARTED, WRONG = "right", "not started", "wrong"
-# A blanks.py from the first release has none of these, and is complete without them.
-_OPTIONAL = ("bradley_terry_loss", "group_advantages", "bullet_reward")
 _WHERE_TO_COPY = "`git show HEAD:exercises/blanks.py` prints the blanks to copy."
 
 
@@ -81,8 +78,7 @@ def choose_hint(name: str, results: list[Any], shown: int) -> str:
 def judge(name: str, function: Any, path: Path) -> tuple[str, dict[str, str]]:
     """The verdict on one exercise and, if it is wrong, what to say about it."""
     if not callable(function):
-        remedy = _WHERE_TO_COPY if name in _OPTIONAL else "Put its `def` back."
-        return WRONG, {"problem": f"{path.name} has no function {name}. {remedy}"}
+        return WRONG, {"problem": f"{path.name} has no function {name}. {_WHERE_TO_COPY}"}
     results = [attempt(function, case) for case in CASES[name]]
     if all(isinstance(result, NotImplementedError) for result in results):
         return NOT_STARTED, {}
@@ -114,11 +110,8 @@ def say(text: str) -> None:
     print(text.encode("ascii", "backslashreplace").decode())
 
 
-def check(path: Path, names: Sequence[str], optional: Sequence[str] = ()) -> bool:
-    """Report on these exercises as that file answers them. True if all are right.
-
-    One that is `optional` does not count if the file lacks it.
-    """
+def check(path: Path, names: Sequence[str]) -> bool:
+    """Report on these exercises as that file answers them. True if all are right."""
     namespace: dict[str, Any] = {"__name__": path.stem, "__file__": str(path)}
     try:  # not imported, as Python's cache can miss an edit made within the same second
         exec(compile(path.read_bytes(), str(path), "exec"), namespace)
@@ -127,8 +120,6 @@ def check(path: Path, names: Sequence[str], optional: Sequence[str] = ()) -> boo
         say("Nothing can be checked until that is fixed.")
         return False
 
-    absent = [name for name in optional if name not in namespace]
-    names = [name for name in names if name not in absent]
     right = 0
     for name in names:
         verdict, details = judge(name, namespace.get(name), path)
@@ -138,8 +129,6 @@ def check(path: Path, names: Sequence[str], optional: Sequence[str] = ()) -> boo
             lines = [line for part in text.splitlines() for line in textwrap.wrap(part, 86)]
             say(f"    {label:<10}" + ("\n" + " " * 14).join(lines))
     say(f"\n{right} of {len(names)} right in {path.name}.")
-    if absent:
-        say(f"Not in that file, so not checked: {', '.join(absent)}.\n{_WHERE_TO_COPY}")
     return right == len(names)
 
 
@@ -153,8 +142,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if unknown := [name for name in options.names if name not in CASES]:
         parser.error(f"there is no exercise {unknown[0]!a}. Choose from {', '.join(CASES)}.")
     path = SOLUTIONS if options.solutions else BLANKS
-    all_right = check(path, options.names) if options.names else check(path, list(CASES), _OPTIONAL)
-    return 0 if all_right else 1
+    return 0 if check(path, options.names or list(CASES)) else 1
 
 
 if __name__ == "__main__":
