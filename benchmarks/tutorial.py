@@ -1,4 +1,4 @@
-"""The four steps with no flags, beside an earlier commit: python -m benchmarks.tutorial
+"""The four steps with no flags: python -m benchmarks.tutorial [--commits COMMIT ...]
 
 Each step runs on the CPU in a process of its own, start-up included. Run nothing else meanwhile.
 """
@@ -21,8 +21,8 @@ from support.settings import GPT2, Precision
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    commits: tuple[str, ...] = ("239a786",)
-    """Commits to time as well as the working tree."""
+    commits: tuple[str, ...] = ()
+    """Commits, branches or tags to time as well as the working tree."""
     precision: Precision = "fp32"
     """Type for matrix products."""
     output_dir: Path | None = None
