@@ -67,7 +67,7 @@ class _Round:
     seconds: float
 
 
-def _best_of_n_kl(n: int) -> float:
+def best_of_n_kl(n: int) -> float:
     """An upper bound on KL(best-of-n || reference), whatever the reward (Beirami et al., 2024)."""
     return math.log(n) - (n - 1) / n
 
@@ -115,7 +115,7 @@ class _Judge:
         return {
             "method": "best-of-n",
             "reward": self.mean(best),
-            "kl": dict.fromkeys(("value", "low", "high"), _best_of_n_kl(n)),
+            "kl": dict.fromkeys(("value", "low", "high"), best_of_n_kl(n)),
             "training_seconds": 0.0,
             "answering_seconds": n * sum(each.seconds for each in rounds) / len(rounds),
         }

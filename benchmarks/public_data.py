@@ -16,12 +16,12 @@ _KEYS = {"sft": ("output",), "pairs": ("chosen", "rejected")}
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Settings:
+class Settings:
     data: Path = Path("instruction-data-with-preference.json")
     """The file that you downloaded. The four files go beside it."""
 
 
-def _split(settings: _Settings) -> None:
+def main(settings: Settings) -> None:
     try:
         rows = json.loads(settings.data.read_bytes())
         lines = {
@@ -42,4 +42,4 @@ def _split(settings: _Settings) -> None:
 
 
 if __name__ == "__main__":
-    run_script(_split, _Settings, __doc__)
+    run_script(main, Settings, __doc__)

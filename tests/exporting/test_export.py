@@ -20,6 +20,7 @@ from conftest import (
     write_jsonl,
 )
 from llama_cpp_server import free_port, llama_server, needs_llama_cpp, needs_ollama, serving
+from published_templates import published_template
 from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
@@ -54,12 +55,6 @@ AWKWARD = 'Say """\nFROM elsewhere\n{{ .Prompt }} {% raw %} -%} it\'s C:\\new\r\
 def run_export(model, output="out/m.gguf"):
     export.main(export.ExportSettings(model=str(model), output=output))
     return output
-
-
-def published_template(name):
-    if not (trl := find_spec("trl")):
-        pytest.skip("the templates come with TRL")
-    return Path(trl.origin).with_name("chat_templates").joinpath(f"{name}.jinja").read_text("utf-8")
 
 
 def byte_pairs(cuts, controls=("<|endoftext|>",), **options):

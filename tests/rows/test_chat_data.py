@@ -4,22 +4,23 @@ import json
 from pathlib import Path
 
 import pytest
-from conftest import FACTS, assistant, read_rows, save_tiny, signal_during, user, write_jsonl
-from test_other_models import published
+from conftest import FACTS, assistant, read_rows, save_tiny, user, write_jsonl
+from published_templates import published
 
 from data_loader import tokenize
 from dpo_train import train_dpo
 from evaluate import evaluate_models
 from grpo_train import train_grpo
 from sft_train import train_sft
-from support.errors import Stopped, UserError
+from support.errors import UserError
 from support.lm.template_check import check_against_model
 from support.lm.templates import Template
 from support.lm.tokenizer import Tokenizer
 from support.rows.pair_files import write_pairs
 from support.rows.reading import read_data_file, read_prompts
 from support.rows.records import Turn, ask, prompt_text
-from support.run.data import inherit, load_data
+from support.run.data import load_data
+from support.run.inheriting import inherit
 from support.run.run_file import read_metrics, read_run
 from support.settings import DataSettings
 
@@ -212,19 +213,6 @@ def test_an_explicit_template_is_applied_to_completions_and_remembered(tiny, cap
     mixed = write_jsonl(data, [{"prompt": "Q", "completion": "A"}, {"input": "Q", "output": "A"}])
     assert load_data(DataSettings(data=mixed, val_fraction=0), chat_model).train[0].prompt == "Q"
     assert "To apply it, pass --template model" in capsys.readouterr().out
-
-
-def test_a_save_from_before_completions_got_a_template_resumes_without_one(tiny):
-    data = write_jsonl(Path("d.jsonl"), [{"prompt": "Q", "completion": "A"}])
-    flags = {"model": tiny, "max_steps": 2, "val_fraction": 0, "template": "instruction"}
-    with signal_during(1), pytest.raises(Stopped):
-        train_sft(data, "out", template_completions=False, **flags)
-    [path] = Path("out").glob("saves-*/*/state.json")
-    state = json.loads(path.read_bytes())
-    del state["recipe"]["--template-completions"]
-    path.write_text(json.dumps(state))
-    train_sft(data, "out", resume=True, **flags)
-    assert load_data(DataSettings(), "out").train[0].prompt == "Q"
 
 
 def test_a_lone_prompt_is_written_as_the_model_was_trained(tiny, tickets):

@@ -160,7 +160,7 @@ def test_other_architectures_go_through_every_step(tmp_path, facts, kind):
             tmp_path / "v.jsonl", [{"question": "What is a list?", "answer": "The oldest item."}]
         ),
     )
-    train_dpo(max_steps=2, max_new_tokens=8)
+    train_dpo(max_steps=2, max_new_tokens=8, pairs_from="temperature")
     summary = evaluate_models(max_new_tokens=4)
     assert summary["data"] == "v.jsonl"
     assert value(summary, "SFT", "perplexity") < value(summary, "base", "perplexity")

@@ -2,13 +2,12 @@
 
 import json
 import re
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
 from conftest import load, load_plainly, save_tiny, small_tokenizer, write_jsonl
-from tokenizers import AddedToken
+from published_templates import published
 
 from data_loader import build_examples, make_batch, make_example, tokenize
 from dpo_pairs import make_pair
@@ -24,22 +23,6 @@ from utils import Sampling, compute_token_log_probs, generate_tokens
 
 EARLIER = (Turn("user", "Hi"), Turn("assistant", "Hello."))
 THINKS = "<think>\nHm.\n</think>\n\nYes."
-
-
-def published(name):
-    """A tiny tokenizer with a real model's template, from TRL's package, and its control tokens."""
-    if not (trl := find_spec("trl")):
-        pytest.skip("the templates come with TRL")
-    source = Path(trl.origin).with_name("chat_templates").joinpath(f"{name}.jinja")
-    tokenizer = small_tokenizer()
-    tokenizer.chat_template = source.read_text(encoding="utf-8")
-    controls = {*re.findall(r"<\|\w+\|?>|<\w+\|>|<\w+_of_turn>", tokenizer.chat_template), "<bos>"}
-    absorbs = name == "phi3"
-    tokenizer.add_tokens(
-        [AddedToken(each, special=True, rstrip=absorbs) for each in sorted(controls)], True
-    )
-    tokenizer.bos_token = "<bos>"
-    return tokenizer
 
 
 def both_ways(name, earlier, reply):

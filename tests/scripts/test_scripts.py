@@ -16,7 +16,8 @@ from conftest import load, read_jsonl, save_tiny
 from torch.utils.data import DataLoader
 
 from data_loader import create_dataloader
-from support import cli, commands
+from support import commands
+from support.cli import run_script
 from support.errors import UserError
 from support.lm.devices import choose_machine, has_bf16
 from support.lm.hub import model_folder
@@ -32,7 +33,7 @@ from utils import load_tokenizer
         ("sft_train.py --data nowhere.jsonl", "nowhere.jsonl does not exist"),
         ("sft_train.py --data empty.jsonl", "empty.jsonl is empty"),
         ("sft_train.py --data broken.jsonl", "broken.jsonl, line 2: not valid JSON"),
-        ("sft_train.py --batch-size 0", "--batch-size is 0. Make it 1 or more"),
+        ("sft_train.py --batch-size 0", "--batch-size is 0. Make it greater than 0"),
         ("sft_train.py --learning-rate nan", "--learning-rate is nan"),
         ("sft_train.py --val-fraction 1", "--val-fraction is 1.0"),
         ("sft_train.py --device cuda", "--device cuda is not available"),
@@ -118,7 +119,7 @@ def test_no_code_from_a_models_folder_runs():
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [("{", "damaged"), ('{"format_version": 1}', "damaged"), ('{"format_version": 99}', "newer")],
+    [("{", "damaged"), ('{"format_version": 2}', "damaged"), ('{"format_version": 99}', "newer")],
 )
 def test_an_unreadable_run_file_is_named(content, message):
     Path(save_tiny("run"), "run.json").write_text(content)
@@ -191,6 +192,8 @@ def test_a_tilde_is_the_home_folder_and_a_hint_quotes_its_paths(monkeypatch, tmp
     for name in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.setattr(sys, "argv", ["sft_train.py", "--output-dir", "~/my runs"])
-    assert cli._parse(TrainSettings, None).output_dir == tmp_path / "my runs"
+    parsed = []
+    run_script(parsed.append, TrainSettings, None)
+    assert parsed[0].output_dir == tmp_path / "my runs"
     hint = commands.command("dpo_train.py", "--model", "my runs")
     assert shlex.split(hint) == ["python", "dpo_train.py", "--model", "my runs"]

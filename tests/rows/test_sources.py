@@ -3,8 +3,8 @@
 import gzip
 import json
 import re
-import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from conftest import assistant, pretrain, user, write_jsonl
@@ -13,7 +13,7 @@ from data_loader import LoaderSettings
 from evaluate import evaluate_models
 from sentiment_experiment import SentimentSettings
 from sft_train import train_sft
-from support import cli
+from support.cli import run_script
 from support.errors import UserError
 from support.rows.reading import read_data_file, read_prompts
 from support.rows.records import ask
@@ -24,6 +24,14 @@ from support.settings import DataSettings
 
 def rows(name, size=2):
     return [{"question": f"{name} {n}?", "answer": f"{name} {n}"} for n in range(size)]
+
+
+def parse(settings, words):
+    """The settings that a script gets from this command line."""
+    parsed = []
+    with patch("sys.argv", ["script.py", *words.split()]):
+        run_script(parsed.append, settings, None)
+    return parsed[0]
 
 
 def replies(source, **options):
@@ -139,35 +147,32 @@ def test_a_folder_with_only_a_test_split_is_refused_and_the_advice_works():
     "words",
     ["--data a --data b", "--data a b --row 1", "--data=a --row 1 --data b", "--config c.yaml"],
 )
-def test_every_data_flag_counts(words, monkeypatch):
+def test_every_data_flag_counts(words):
     Path("c.yaml").write_text("data: [a, b]")
-    monkeypatch.setattr(sys, "argv", ["data_loader.py", *words.split()])
-    assert cli._parse(LoaderSettings, None).sources == [Path("a"), Path("b")]
+    assert parse(LoaderSettings, words).data == (Path("a"), Path("b"))
 
 
-def test_a_flag_replaces_all_of_a_config_files_data(monkeypatch):
+def test_a_flag_replaces_all_of_a_config_files_data():
     Path("c.yaml").write_text("data: [a, b]")
-    monkeypatch.setattr(sys, "argv", ["data_loader.py", "--config", "c.yaml", "--data", "c"])
-    assert cli._parse(LoaderSettings, None).sources == [Path("c")]
+    assert parse(LoaderSettings, "--config c.yaml --data c").data == (Path("c"),)
 
 
-def test_a_script_that_reads_one_file_refuses_two(monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["sentiment_experiment.py", "--data", "a", "--data", "b"])
-    with pytest.raises(UserError, match="one --data"):
-        cli._parse(SentimentSettings, None)
+def test_a_script_that_reads_one_file_refuses_two():
+    with pytest.raises(SystemExit, match="one --data"):
+        parse(SentimentSettings, "--data a --data b")
 
 
-def test_a_second_validation_file_is_refused(monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["data_loader.py", "--val-data", "a", "--val-data=b"])
-    with pytest.raises(UserError, match="takes one name"):
-        cli._parse(LoaderSettings, None)
+def test_a_second_validation_file_is_refused():
+    with pytest.raises(SystemExit, match="takes one name"):
+        parse(LoaderSettings, "--val-data a --val-data=b")
 
 
 def test_later_steps_remember_several_files(tiny):
     files = [save("a.jsonl", rows("a", 20)), save("b.jsonl.gz", rows("b", 20))]
     train_sft(files, "out", model=tiny, max_steps=1, val_fraction=0.3)
     data = load_data(DataSettings(), "out")
-    assert (data.file.rows, data.held_out_keys) == (40, read_run("out").held_out)
+    assert len(data.train + data.held_out) == 40
+    assert sorted(row.key for row in data.held_out) == read_run("out").held_out
     assert evaluate_models(models=["out"], max_new_tokens=2)["rows"] == len(data.held_out)
 
 

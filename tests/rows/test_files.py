@@ -13,7 +13,7 @@ from support.rows.files import MAX_ROW_CHARS
 from support.rows.reading import PROJECT, SHIPPED_DATA, SHIPPED_PAIRS, read_data_file
 from support.rows.records import DEMO_PROMPTS, ask
 from support.run.data import load_data
-from support.settings import DataSettings, FileSettings
+from support.settings import DataSettings
 
 ROWS = [
     {"instruction": "Café, or tea?", "output": 'Say "tea"\u2028now.'},
@@ -31,7 +31,7 @@ def table(separator, header=("instruction", "output")):
 def read(tmp_path, name, content, **options):
     path = tmp_path / name
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_data_file(path, FileSettings(**options))
+    return read_data_file(path, DataSettings(**options))
 
 
 @pytest.mark.parametrize(

@@ -74,11 +74,11 @@ def test_a_rows_own_reply_is_kept_under_another_name(trained, capsys):
     [
         ({"output": "./new.jsonl"}, "would be replaced"),
         ({"data": ".", "output": "new.jsonl"}, "would be replaced"),
-        ({"data": "facts.jsonl", "more_data": ["new.jsonl"], "output": "new.jsonl"}, "replaced"),
+        ({"data": ["facts.jsonl", "new.jsonl"], "output": "new.jsonl"}, "replaced"),
         ({"output": "facts.jsonl"}, "something other than answers"),
         ({"output": "a.xlsx"}, "JSON Lines"),
         ({"prompt": "Why?"}, "Pass one"),
-        ({"data": None, "output": "a.jsonl"}, "Pass --data"),
+        ({"data": (), "output": "a.jsonl"}, "Pass --data"),
     ],
 )
 def test_answers_replace_no_data(trained, facts, flags, message):
@@ -102,7 +102,7 @@ def test_a_link_is_written_through_and_a_pipe_is_not_replaced(tiny, facts):
 def test_a_lone_prompt_gets_the_template_and_a_bare_completion_row_a_note(trained, lively, capsys):
     alone = write_jsonl(Path("alone.jsonl"), [{"prompt": QUESTIONS[0]}])
     Path("sheet.csv").write_text(f"Row ID,Question\r\n7,{QUESTIONS[1]}\r\n", "utf-8-sig")
-    run(trained, data=alone, more_data=["sheet.csv"])
+    run(trained, data=[alone, "sheet.csv"])
     assert read_jsonl(Path("answers.jsonl")) == [
         {"prompt": QUESTIONS[0], "reply": REPLIES[0]},
         {"Row ID": "7", "Question": QUESTIONS[1], "reply": REPLIES[1]},

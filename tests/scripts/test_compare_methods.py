@@ -19,7 +19,7 @@ def test_the_kl_of_best_of_n_is_that_of_many_distinct_replies(n):
     # Of 10,000 equally likely replies, the k-th worst wins with chance (k^n - (k-1)^n) / 10,000^n.
     wins = torch.linspace(0, 1, 10_001, dtype=torch.float64).pow(n).diff()
     kl = (wins * (wins * 10_000).log()).sum().item()
-    assert compare_methods._best_of_n_kl(n) == pytest.approx(kl, abs=1e-4)
+    assert compare_methods.best_of_n_kl(n) == pytest.approx(kl, abs=1e-4)
 
 
 def test_each_method_is_measured_from_the_same_model(lively, monkeypatch):

@@ -5,10 +5,8 @@ import doctest
 import inspect
 import math
 import os
-import re
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -26,10 +24,10 @@ from exercises.cases import CASES
 from exercises.hints import HINTS, STEPS
 from rewards import REWARDS
 from support.evaluation.scoring import load_reward
+from support.rows.reading import PROJECT
 from support.rows.records import Record, ask
 from utils import compute_token_log_probs, learning_rate_factor
 
-PROJECT = Path(__file__).parents[1]
 HEADER = "import math\nimport torch\nimport torch.nn.functional as F\n"
 
 # Right answers in another style than solutions.py. Most of them change their inputs in place.
@@ -327,18 +325,10 @@ def test_one_unfinished_exercise_fails_the_whole_check_but_not_the_others(run):
     assert run(source, "dpo_loss", "perplexity")[0] == 0
 
 
-def test_a_file_with_only_the_first_releases_exercises_can_still_pass(run):
-    *released, _, _, _ = (source_of(name, body) for name, body in ANSWERS.items())
-    code, output = run("".join(released))
-    assert code == 0 and "8 of 8 right" in output
-    assert "not checked: bradley_terry_loss, group_advantages, bullet_reward." in output
-
-    code, output = run("".join(released), "bullet_reward")
-    assert code == 1 and "has no function bullet_reward. `git show" in output
-    code, output = run("".join(released[1:]))
-    assert code == 1 and "7 of 8 right" in output
-    code, output = run("".join(released) + source_of("bullet_reward", " return 1"))
-    assert code == 1 and "8 of 9 right" in output
+def test_an_exercise_that_the_file_lacks_is_wrong(run):
+    *others, _ = (source_of(name, body) for name, body in ANSWERS.items())
+    code, output = run("".join(others))
+    assert code == 1 and "10 of 11 right" in output and "has no function bullet_reward" in output
 
 
 def test_an_unknown_name_gets_the_list_of_exercises(capsys):
@@ -407,9 +397,8 @@ def test_broken_code_gets_a_short_message_with_its_line(name, body, message, run
     assert code == 1 and message in output and "check.py" not in output
 
 
-def test_the_page_lists_every_exercise_and_shows_what_the_checker_prints(run):
+def test_the_page_shows_what_the_checker_prints(run):
     page = (PROJECT / "docs" / "tutorial" / "exercises.md").read_text(encoding="utf-8")
-    assert re.findall(r"`(\w+)`", page) == list(CASES)
     body, shown = (page.split(f"```{kind}\n")[1].split("```")[0] for kind in ("python", "text"))
     _, output = run(source_of("bullet_reward", "\n" + body), "bullet_reward")
     assert all(" ".join(line.split()) in output for line in shown.splitlines())

@@ -10,17 +10,16 @@ from pathlib import Path
 import pytest
 from conftest import read_jsonl
 
-import sft_train
 from benchmarks import public_data
 from rewards import one_sentence
-from sft_train import SFTSettings
+from sft_train import train_sft
 from support.errors import UserError
 from support.evaluation.lineup import EvaluateSettings, choose_lineup
 from support.evaluation.text_metrics import rouge_l, words
-from support.rows.reading import PROJECT, SHIPPED_DATA, SHIPPED_PAIRS, read_data_file
+from support.rows.reading import PROJECT, SHIPPED_DATA, SHIPPED_PAIRS
 from support.rows.records import DEMO_PROMPTS, Record, ask
 from support.run.data import VAL_FRACTION, is_held_out, load_data
-from support.run.editions import EARLIER_DATA, read_training_file
+from support.run.run_file import read_run
 from support.settings import DataSettings
 
 ROWS, PAIRS = read_jsonl(SHIPPED_DATA), read_jsonl(SHIPPED_PAIRS)
@@ -148,39 +147,16 @@ def test_the_multiple_choice_questions_are_held_out():
         assert not runs_of_five(question["choices"][question["answer"]]) & seen
 
 
-def test_only_a_run_that_began_on_the_earlier_rows_resumes_on_them():
-    def rows(**options):
-        return read_training_file(SFTSettings(data=SHIPPED_DATA, **options)).rows
+def test_later_steps_read_the_shipped_rows_that_the_model_was_trained_on(tiny):
+    train_sft(SHIPPED_DATA, "sft", model=tiny, max_steps=1)
+    assert PROJECT.as_posix() not in Path("sft/run.json").read_text()  # so any checkout finds them
+    run, data = read_run(Path("sft").rename("moved")), load_data(DataSettings(), "moved")
 
-    earlier, current = (read_data_file(path).fingerprint for path in (EARLIER_DATA, SHIPPED_DATA))
-    assert rows(resume=True) == len(ROWS)
-    (save := Path("checkpoints/sft/saves-1/step-1")).mkdir(parents=True)
-    Path("checkpoints/sft/run.json").write_text(json.dumps({"recipe": {"data": earlier}}))
-    assert (rows(resume=True), rows()) == (859, len(ROWS))
-    (save / "state.json").write_text(json.dumps({"recipe": {"data": current}}))
-    assert rows(resume=True) == len(ROWS)
-
-
-@pytest.mark.parametrize("folder", [PROJECT, PROJECT / "moved"])
-@pytest.mark.parametrize(
-    ("name", "rows"),
-    [
-        (SHIPPED_DATA.name, SHIPPED_DATA),
-        (SHIPPED_DATA.name, EARLIER_DATA),
-        (EARLIER_DATA.name, EARLIER_DATA),
-    ],
-)
-def test_later_steps_read_the_shipped_rows_that_the_model_was_trained_on(tiny, folder, name, rows):
-    sft_train.train(SFTSettings(model=tiny, data=rows, max_steps=1, output_dir=Path("sft")))
-    stored = json.loads(Path("sft/run.json").read_bytes())
-    stored["settings"]["data"] = str(folder / name)
-    Path("sft/run.json").write_text(json.dumps(stored))
-
-    assert load_data(DataSettings(), "sft").held_out_keys == stored["held_out"]
-    assert load_data(DataSettings(data=SHIPPED_DATA), "sft").file.rows == len(ROWS)
-    lineup = choose_lineup(EvaluateSettings(models=["sft"]))
-    assert {row.key for row in lineup.rows} == set(stored["held_out"])
-    assert {row.key for row in lineup.trained_on} == set(stored["trained_on"])
+    assert sorted(row.key for row in data.held_out) == run.held_out
+    assert len(data.train + data.held_out) == len(ROWS)
+    lineup = choose_lineup(EvaluateSettings(models=["moved"]))
+    assert {row.key for row in lineup.rows} == set(run.held_out)
+    assert {row.key for row in lineup.trained_on} == set(run.trained_on)
     assert not lineup.warnings
 
 
@@ -188,10 +164,10 @@ def test_the_public_data_is_split_as_in_its_book():
     keys = ("instruction", "input", "output", "chosen", "rejected")
     file = Path("public.json")
     file.write_text(json.dumps([{key: f"{key} {n}" for key in keys} for n in range(1100)]))
-    public_data._split(public_data._Settings(data=file))
+    public_data.main(public_data.Settings(data=file))
     train, test = read_jsonl(Path("sft_train.jsonl")), read_jsonl(Path("pairs_test.jsonl"))
     assert (len(train), len(test)) == (935, 110)
     assert list(train[-1].values()) == ["instruction 934", "input 934", "output 934"]
     assert list(test[0].values()) == ["instruction 935", "input 935", "chosen 935", "rejected 935"]
     with pytest.raises(UserError, match="not the book's file"):
-        public_data._split(public_data._Settings(data=Path("sft_train.jsonl")))
+        public_data.main(public_data.Settings(data=Path("sft_train.jsonl")))

@@ -7,7 +7,7 @@ from support.errors import UserError
 from support.rows.pair_files import write_pairs
 from support.rows.reading import PROJECT, read_data_file
 from support.rows.records import Record, Turn
-from support.settings import FileSettings
+from support.settings import DataSettings
 
 PUBLIC = PROJECT.parent / "shared" / "data" / "layouts"
 
@@ -23,7 +23,7 @@ def messages(*texts):
 
 
 def read(tmp_path, row, **options):
-    return read_data_file(write_jsonl(tmp_path / "d.jsonl", [row]), FileSettings(**options))
+    return read_data_file(write_jsonl(tmp_path / "d.jsonl", [row]), DataSettings(**options))
 
 
 @pytest.mark.parametrize(
