@@ -1,0 +1,210 @@
+"""What earlier releases stored still opens and resumes. stored/make.py says what the zips hold."""
+
+import json
+import runpy
+import shutil
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+from conftest import assert_same_weights, read_jsonl, snapshot
+from safetensors.torch import load_file
+
+PROJECT = Path(__file__).parents[2]
+STORED = Path(__file__).with_name("stored")
+MAKE = runpy.run_path(str(STORED / "make.py"))
+MACHINE = MAKE["MACHINE"]
+ZIPS = {path.stem: MAKE["open_stored"](path) for path in sorted(STORED.glob("*.zip"))}
+COMMANDS = {release: json.loads(files.read("commands.json")) for release, files in ZIPS.items()}
+
+every_release = pytest.mark.parametrize("release", ZIPS)
+every_run = pytest.mark.parametrize(
+    ("release", "name"), [(release, name) for release in ZIPS for name in COMMANDS[release]["runs"]]
+)
+
+
+@pytest.fixture(autouse=True)
+def _in_the_stored_folder(release, tmp_path, monkeypatch):
+    """The working folder is as the release left it. The checkout that it ran from is gone."""
+    ZIPS[release].extractall(tmp_path)
+    MAKE["relocate"](tmp_path, MAKE["WORK"], str(tmp_path.resolve()))
+    monkeypatch.chdir(tmp_path)
+
+
+def run(command):
+    script, *flags = command.split()
+    with patch("sys.argv", [script, *flags]):
+        runpy.run_path(str(PROJECT / script), run_name="__main__")
+
+
+def resume(release, name, folder, flags=""):
+    command = COMMANDS[release]["runs"][name]
+    if "--lora-rank" in command:
+        pytest.importorskip("peft")
+    run(f"{command} --output-dir {folder} --resume {flags}")
+
+
+def read_json(path):
+    return json.loads(Path(path).read_bytes())
+
+
+def weights_that_matter(folder):
+    """A bias on the keys cancels in the softmax. Its gradient is rounding error, which AdamW
+    scales up to whole steps."""
+    weights = load_file(Path(folder, "model.safetensors"))
+    for name, weight in weights.items():
+        if name.endswith("c_attn.bias"):
+            weight.view(3, -1)[1] = 0  # queries, keys, values
+    return weights
+
+
+def assert_same_run(folder, stored):
+    """Today's lines of metrics may have more in them."""
+    torch.testing.assert_close(*map(weights_that_matter, (folder, stored)), atol=1e-4, rtol=0)
+    ours, theirs = (read_jsonl(Path(each, "metrics.jsonl")) for each in (folder, stored))
+    for line, expected in zip(ours, theirs, strict=True):
+        del expected["seconds"]
+        assert {key: line[key] for key in expected} == pytest.approx(expected, abs=1e-4, rel=1e-5)
+        # DPO's default rate is too small for a wrong one to show in the weights.
+        assert line["learning_rate"] == pytest.approx(expected["learning_rate"])
+
+
+def assert_sft_is_the_parent_of(folder):
+    """Once the parent's folder has another name, only its id can tell."""
+    Path("checkpoints/sft").rename("renamed")
+    run(f"evaluate.py --models base renamed {folder} --max-new-tokens 2 {MACHINE}")
+    results = read_json("reports/results.json")
+    assert (results["reference"], results["warnings"]) == ("renamed", [])
+
+
+@every_run
+def test_a_half_done_run_resumes_to_the_stored_weights_and_losses(release, name):
+    folder, finished = Path("stopped", name), Path("checkpoints", name)
+    [state] = folder.glob("saves-*/step-3/state.json")
+    saved_lines = read_json(state)["log"]["lines"]
+
+    resume(release, name, folder)
+
+    assert_same_run(folder, finished)
+    # A run that began afresh would end alike, but its first steps would have other times.
+    assert read_jsonl(folder / "metrics.jsonl")[:3] == saved_lines
+    assert not list(folder.glob("saves-*"))
+    for pairs in finished.glob("*pairs.jsonl"):
+        assert read_jsonl(folder / pairs.name) == read_jsonl(pairs)
+
+
+@every_run
+def test_resuming_a_finished_run_changes_no_file(release, name):
+    before = snapshot("checkpoints")
+    resume(release, name, f"checkpoints/{name}")
+    assert snapshot("checkpoints") == before
+
+
+@every_release
+@pytest.mark.parametrize("state", ["stopped", "checkpoints"])
+@pytest.mark.parametrize(
+    ("name", "flag", "value"),
+    [
+        ("pretrain", "--weight-decay", 0.3),
+        ("sft-shipped", "--batch-size", 3),
+        ("dpo", "--beta", 0.7),
+        ("dpo", "--epochs", 3),
+        ("dpo", "--learning-rate", 0.003),
+    ],
+)
+def test_a_changed_flag_is_refused_by_its_name_alone(release, state, name, flag, value):
+    before = snapshot(state)
+    with pytest.raises(SystemExit, match=flag) as refusal:
+        resume(release, name, f"{state}/{name}", f"{flag} {value}")
+    assert {word for word in str(refusal.value).split() if word[:2] == "--"} <= {flag, "--resume"}
+    assert snapshot(state) == before
+
+
+@every_release
+@pytest.mark.parametrize("data", ["own", "shipped"])
+def test_evaluation_gives_the_stored_reports_perplexities(release, data):
+    before = snapshot("checkpoints")
+
+    run(f"{COMMANDS[release]['reports'][data]} --output-dir again")
+
+    ours, theirs = read_json("again/results.json"), read_json(f"reports/{data}/results.json")
+    for key in ("rows", "reference", "warnings"):
+        assert ours[key] == theirs[key]
+    for label, model in theirs["models"].items():
+        for figure in ("perplexity", "chosen_perplexity"):
+            value = ours["models"][label]["figures"][figure]["value"]
+            assert value == pytest.approx(model["figures"][figure]["value"], rel=1e-5)
+    assert snapshot("checkpoints") == before
+
+
+@every_release
+def test_a_stored_dpo_run_knows_its_parent_under_another_name(release):
+    assert_sft_is_the_parent_of("checkpoints/dpo")
+
+
+@every_release
+def test_dpo_on_a_stored_model_gives_what_it_gave_and_leaves_that_model_unchanged(release):
+    before = snapshot("checkpoints")
+    run(f"{COMMANDS[release]['runs']['dpo-file']} --output-dir new")
+    assert_same_run("new", "checkpoints/dpo-file")
+    assert snapshot("checkpoints") == before
+    assert_sft_is_the_parent_of("new")
+
+
+@every_release
+@pytest.mark.parametrize("name", ["pretrain", "sft", "lora", "chatml", "dpo"])
+def test_generating_from_a_stored_model_leaves_it_unchanged(release, name, capsys):
+    before = snapshot("checkpoints")
+    run(f"generate.py --model checkpoints/{name} --prompt 1+2? --max-new-tokens 4 {MACHINE}")
+    assert capsys.readouterr().out.strip()
+    assert snapshot("checkpoints") == before
+
+
+@every_release
+def test_comparing_stored_runs_lists_them_all_and_leaves_them_unchanged(
+    release, capsys, monkeypatch
+):
+    monkeypatch.setenv("COLUMNS", "1000")
+    before = snapshot("checkpoints")
+    run("compare_runs.py")
+    assert set(COMMANDS[release]["runs"]) <= set(capsys.readouterr().out.split())
+    assert snapshot("checkpoints") == before
+
+
+@pytest.mark.parametrize("release", ["239a786"])
+@pytest.mark.parametrize("opened_by", ["resume", "generate"])
+def test_a_last_move_that_was_cut_short_is_completed(release, opened_by):
+    left = {path.name: content for path, content in snapshot("cut-short/.finished").items()}
+    if opened_by == "resume":
+        resume(release, "sft", "cut-short")
+    else:
+        run(f"generate.py --model cut-short --prompt 1+2? --max-new-tokens 4 {MACHINE}")
+    assert not Path("cut-short/.finished").exists()
+    assert {name: Path("cut-short", name).read_bytes() for name in left} == left
+    assert_same_run("cut-short", "checkpoints/sft")
+
+
+@every_release
+def test_a_finished_sweep_trains_nothing_again(release):
+    stored = read_json("sweep/scaling_laws.json")
+    [runs] = Path("sweep").glob("runs-*")
+    before = snapshot(runs)
+
+    run(COMMANDS[release]["sweep"])
+
+    assert list(Path("sweep").glob("runs-*")) == [runs]
+    assert snapshot(runs) == before
+    assert read_json("sweep/scaling_laws.json")["grid"] == stored["grid"]
+
+
+@every_release
+@pytest.mark.parametrize("checkout", ["gone", "still there"])
+def test_a_model_of_another_checkouts_rows_gets_a_reward_head_on_the_shipped_pairs(checkout):
+    if checkout == "still there":
+        MAKE["relocate"](Path.cwd(), MAKE["CHECKOUT"], str(Path("checkout").resolve()))
+    command = f"reward_train.py --model checkpoints/sft-shipped --max-steps 2 {MACHINE}"
+    run(f"{command} --output-dir unnamed")
+    shutil.copy(PROJECT / "preference_data.jsonl", "shipped_pairs.jsonl")
+    run(f"{command} --output-dir named --data shipped_pairs.jsonl")
+    assert_same_weights("unnamed", "named")
