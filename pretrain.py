@@ -52,16 +52,13 @@ def training_loop(model: Model, text: Corpus, run: Run) -> None:
     )
     model, optimizer = run.prepare(model, optimizer, scheduler)
 
-    def held_out_loss() -> dict[str, float]:
+    def validate() -> dict[str, float]:
         """On text that the model never trains on, and on the same windows each time."""
         starts = held_out.spread(settings.eval_windows)
         return run.mean_metrics(partial(batch_loss, model, held_out), starts)
 
-    def validate() -> dict[str, float]:
-        show_sample(text, run)
-        return held_out_loss()
-
-    run.validate_before_training(held_out_loss)
+    run.validate_before_training(validate)
+    run.after_each_check(partial(show_sample, text, run))
     for step, starts in run.steps(steps):  # from step 1, or from where --resume left off
         for batch in run.batches(starts):  # one, unless you pass --grad-accum
             with run.autocast():  # bf16, where the machine has it

@@ -39,9 +39,9 @@ def training_loop(model: Model, examples: list[Example], held_out: list[Example]
 
     def validate() -> dict[str, float]:
         """The same loss on rows that the model never trains on. If it rises, the model overfits."""
-        show_sample(run)
         return run.mean_metrics(partial(batch_loss, model), held_out)
 
+    run.after_each_check(partial(show_sample, run))
     run.validate_before_training(validate)
     for step, step_examples in run.steps(steps):  # from step 1, or from where --resume left off
         for batch in run.batches(step_examples):  # one, unless you pass --grad-accum

@@ -88,6 +88,7 @@ class Run:
         )
         self._log = RunLog(self.folder, processes, shown)
         self._metrics: dict[str, float] = {}  # of the step that is under way
+        self._after_check: Callable[[], None] = lambda: None
         self._signals: list[int] = []
         self._training = ExitStack()  # holds signals back, and keeps the progress bar up
 
@@ -140,9 +141,14 @@ class Run:
         """The model in training, without any such wrapper. Generate with this one."""
         return self._processes.model
 
+    def after_each_check(self, show: Callable[[], None]) -> None:
+        """Call `show` after each validation from now on, unless the training has diverged."""
+        self._after_check = show
+
     def validate_before_training(self, validate: Validate) -> None:
         if not self._saves.resumed:
             self._log.before_training(self._processes.from_main(validate()))
+            self._after_check()
 
     # In the loop
 
@@ -185,6 +191,8 @@ class Run:
         is_due = self._log.is_time_to_validate(step)
         held_out = self._processes.from_main(validate()) if is_due else {}
         self._log.write(step, self._metrics, self._rate, held_out)
+        if is_due:
+            self._after_check()
 
         every, is_last = self.settings.save_every, step == self._total
         stop = any(self._processes.sum([len(self._signals)])) and not is_last
