@@ -18,6 +18,7 @@ from support.lm.models import load_model
 from support.lm.templates import Template
 from support.rows.reading import read_data_file
 from support.run.log import RunLog
+from support.run.processes import Processes
 from support.settings import DataSettings
 from utils import load_tokenizer
 
@@ -101,6 +102,10 @@ def assert_same_metrics(first, second, tolerance=1e-6):
         assert line == pytest.approx(other, abs=tolerance, rel=tolerance)
 
 
+def flat_gradient(model):
+    return torch.cat([weight.grad.flatten() for weight in model.parameters()])
+
+
 @contextmanager
 def signal_during(step, number=signal.SIGTERM):
     """This process gets the signal in the middle of that step."""
@@ -170,6 +175,19 @@ def _own_folder_and_cpu(tmp_path, monkeypatch):
     monkeypatch.setattr("support.lm.devices.has_bf16", lambda device: False)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
+
+
+@pytest.fixture
+def gradients(monkeypatch):
+    """Receives the gradient of each optimizer step, as one vector, before it is clipped."""
+    found, clip = [], Processes.clip_gradients
+
+    def note_and_clip(processes, limit):
+        found.append(flat_gradient(processes.model))
+        return clip(processes, limit)
+
+    monkeypatch.setattr(Processes, "clip_gradients", note_and_clip)
+    return found
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""grpo_train.py: its maths, what it saves on, and what it tells the user."""
+"""grpo_train.py: what it learns, what it saves on, and what it tells the user."""
 
 import math
 from pathlib import Path
@@ -18,12 +18,12 @@ from conftest import (
 
 import grpo_train
 from evaluate import evaluate_models
-from grpo_train import GRPOSettings, group_advantages, policy_gradient_loss, train_grpo
+from grpo_train import GRPOSettings, train_grpo
 from support.errors import Stopped, UserError
 from support.fast import output_layer
 from support.lm import decoding
 from support.run.groups import Group
-from support.run.processes import Engine
+from support.run.processes import Processes
 from support.run.run_file import read_run
 from support.run.summary import read_summary
 
@@ -40,25 +40,15 @@ def metrics(folder="out"):
 
 @pytest.fixture
 def sampled(monkeypatch):
-    """The groups of each step that sampled any."""
+    """The groups of each batch that was sampled."""
     found, sample = [], grpo_train.sample_groups
-    monkeypatch.setattr(
-        grpo_train, "sample_groups", lambda *a: found.append(sample(*a)) or found[-1]
-    )
+
+    def sample_and_note(*arguments):
+        found.append(sample(*arguments))
+        return found[-1]
+
+    monkeypatch.setattr(grpo_train, "sample_groups", sample_and_note)
     return found
-
-
-def test_advantages_are_those_worked_out_on_paper():
-    # The first group has mean 1/4 and standard deviation 1/2.
-    found = group_advantages(torch.tensor([[1.0, 0, 0, 0], [7, 7, 7, 7], [-5, 5, 5, 5]]))
-    expected = [[1.5, -0.5, -0.5, -0.5], [0, 0, 0, 0], [-1.5, 0.5, 0.5, 0.5]]
-    torch.testing.assert_close(found, torch.tensor(expected), atol=1e-3, rtol=0)
-
-
-def test_the_gradient_on_a_log_probability_is_minus_its_advantage():
-    log_probs = torch.tensor([-0.1, -3.0], requires_grad=True)
-    policy_gradient_loss(log_probs, torch.tensor([1.5, -0.5])).sum().backward()
-    assert log_probs.grad.tolist() == [-1.5, 0.5]
 
 
 def test_the_reward_rises_on_held_out_prompts_and_evaluate_agrees(tiny, pairs):
@@ -102,8 +92,8 @@ def test_an_equal_group_costs_no_backward_pass_and_changes_no_weight(lively, fac
     def reward(prompt, reply, answer):
         return len(reply) if "stack" in prompt or "queue" in prompt else 0.1
 
-    calls, backward = [], Engine.backward
-    monkeypatch.setattr(Engine, "backward", lambda *a: calls.append(1) or backward(*a))
+    calls, backward = [], Processes.backward
+    monkeypatch.setattr(Processes, "backward", lambda *a: calls.append(1) or backward(*a))
     options = QUICK | {"reward": reward, "batch_size": 1, "max_steps": 8, "val_fraction": 0}
     train_grpo(lively, "out", facts, **options)
     assert len(calls) == 2

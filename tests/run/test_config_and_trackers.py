@@ -8,6 +8,7 @@ from conftest import read_jsonl
 from dpo_train import DPOSettings
 from sft_train import train_sft
 from support.cli import run_script
+from support.run.data import load_data
 
 
 @pytest.fixture
@@ -55,25 +56,25 @@ def test_flags_win_over_the_file(parse):
     ],
 )
 def test_a_typed_value_holds_for_pairs_by_reward_even_if_it_equals_the_default(
-    parse, text, flags, used
+    parse, pairs, tiny, text, flags, used
 ):
-    settings = parse("a.yaml", text, "--pairs-from", "reward", *flags)
-    assert (settings.epochs, settings.sft_weight) == (1, 0)
-    assert (settings.num_epochs, settings.sft_factor) == used
+    settings = parse("a.yaml", text, "--pairs-from", "reward", "--data", str(pairs), *flags)
+    resolved = load_data(settings, tiny).settings
+    assert (resolved.epochs, resolved.sft_weight) == used
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("learnig_rate: 1", 'is not a setting. Did you mean "learning_rate"'),
-        ("batch_size: many", '"batch_size" cannot have that value'),
-        ("batch_size: 2.5", '"batch_size" cannot have that value'),
-        ("batch_size: 0", "--batch-size is 0"),
-        ("resume: perhaps", '"resume" cannot have that value'),
+        ("batch_size: many", "a.yaml: --batch-size is"),
+        ("batch_size: 2.5", "a.yaml: --batch-size is"),
+        ("batch_size: 0", "--batch-size is '?0"),
+        ("resume: perhaps", "a.yaml: --resume is"),
         ("seed: 1\nseed: 2", '"seed" stands twice'),
         ("seed: 1\n  beta: 2", "a.yaml, line 2 does not parse"),
         ("- seed", "holds no settings"),
-        ("seed: !!python/object/apply:os.mkdir [ran]", '"seed" cannot have that value'),
+        ("seed: !!python/object/apply:os.mkdir [ran]", "a.yaml: --seed is"),
         ("#" * 200_000, "is over 100,000 bytes"),
     ],
     ids=lambda text: text[:20],

@@ -20,7 +20,7 @@ import generate
 from dpo_train import train_dpo
 from evaluate import evaluate_models
 from grpo_train import train_grpo
-from reward_train import bradley_terry_loss, train_reward
+from reward_train import train_reward
 from rewards import REWARDS
 from sft_train import train_sft
 from support.errors import Stopped, UserError
@@ -30,13 +30,6 @@ from support.rows.records import Record, ask, with_system
 from support.run.run_file import read_run
 
 QUICK = {"max_steps": 4, "warmup_steps": 1, "learning_rate": 1e-2, "log_every": 1}
-
-
-def test_the_loss_is_the_one_worked_out_on_paper():
-    # A margin of ln 3 means odds of 3 to 1.
-    chosen, rejected = torch.tensor([math.log(3), 5.0]), torch.tensor([0.0, 5 + math.log(3)])
-    expected = -(math.log(3 / 4) + math.log(1 / 4)) / 2
-    assert bradley_terry_loss(chosen, rejected).item() == pytest.approx(expected)
 
 
 def test_it_starts_at_ln_2_and_learns_to_beat_the_length_baselines(tiny, pairs, capsys):
@@ -121,7 +114,7 @@ def test_a_resumed_run_has_the_same_bits(tiny, pairs, lora_rank):
 def test_with_no_flags_it_takes_the_shipped_pairs_but_never_in_place_of_your_data(tiny, facts):
     train_sft(model=tiny, max_steps=1, val_fraction=0.01)
     train_reward(max_steps=1)
-    assert read_run("checkpoints/reward").settings["data"] == str(SHIPPED_PAIRS)
+    assert read_run("checkpoints/reward").settings["data"] == [str(SHIPPED_PAIRS)]
     train_sft(facts, model=tiny, max_steps=1)
     with pytest.raises(UserError, match=r"facts.jsonl, line \d: this is no pair"):
         train_reward(max_steps=1)

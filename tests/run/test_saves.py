@@ -9,7 +9,7 @@ import shlex
 import signal
 import sys
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -26,10 +26,12 @@ from conftest import (
 from launched import train
 
 import sft_train
+from dpo_pairs import SOURCES
 from support.atomic import file_names
 from support.cli import run_script
 from support.errors import Stopped, UserError
-from support.run.run_file import Run, read_run
+from support.run.run_file import read_run
+from support.settings import TrainSettings
 
 
 @pytest.fixture
@@ -64,7 +66,7 @@ def test_a_run_stopped_in_its_second_epoch_ends_as_a_straight_one(job, options, 
     train(**job | {"output_dir": "straight"})
     stop(job)
     assert [save.name for save in saves()] == ["step-5"]
-    monkeypatch.setattr("dpo_pairs.sample_sides", pytest.fail)  # the pairs come from the save
+    monkeypatch.setitem(SOURCES, "temperature", pytest.fail)  # the pairs come from the save
     train(**job, resume=True)
     assert read_run("out").step == 8
     assert_same_weights("out", "straight")
@@ -79,11 +81,11 @@ def test_a_signal_saves_and_prints_a_command_that_continues(
     flags = ["--data", str(facts), "--model", tiny, "--output-dir", "my run", "--max-steps", "3"]
     monkeypatch.setattr("sys.argv", ["sft_train.py", *flags])
     with signal_during(2, number), pytest.raises(SystemExit) as stopped:
-        run_script(sft_train.train, sft_train.SFTSettings, "")
+        run_script(sft_train.train, TrainSettings, "")
     assert stopped.value.code == 128 + number
     words = shlex.split(capsys.readouterr().out.splitlines()[-1], posix=os.name != "nt")
     monkeypatch.setattr("sys.argv", [word.strip('"') for word in words[1:]])
-    run_script(sft_train.train, sft_train.SFTSettings, "")
+    run_script(sft_train.train, TrainSettings, "")
     assert "Resuming from" in capsys.readouterr().out
     assert read_run("my run").step == 3
 
@@ -111,46 +113,53 @@ def test_resuming_with_other_settings_or_data_names_what_differs(job, pairs):
     assert read_run("out").step == 8
 
 
-@dataclass(kw_only=True)
-class LaterSettings(sft_train.SFTSettings):
+@pytest.mark.parametrize("method", ["sft", "dpo"])
+def test_a_resumed_run_keeps_the_defaults_that_it_began_with(job, method, monkeypatch):
+    job |= {"method": method, "learning_rate": None}
+    train(**job | {"output_dir": "straight"})
+    stop(job)
+    monkeypatch.setattr(TrainSettings, "rate_for_lora", lambda self, rate: 0.05)
+    monkeypatch.setattr("support.run.data.MAX_LENGTH", 24)
+    train(**job, resume=True)
+    assert_same_weights("out", "straight")
+    assert_same_metrics("out", "straight")
+    assert read_run("out").defaults == read_run("straight").defaults
+
+    train(**job | {"output_dir": "new"})
+    assert {"learning_rate": 0.05, "max_length": 24}.items() <= read_run("new").settings.items()
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaterSettings(TrainSettings):
     noise: float = 0.0
-    tags: list[str] = field(default_factory=list)
-    shuffle: str = field(default="by length", metadata={"older": "at random"})
 
 
-def test_a_setting_that_a_save_lacks_has_the_value_of_the_older_behaviour(job, capsys):
+def test_a_setting_that_was_added_since_the_save_does_not_stop_it_resuming(job, capsys):
     train(**job | {"output_dir": "straight"})
     stop(job)
     del job["method"]
-
-    def resume(folder="out", **later):
-        sft_train.train(LaterSettings(**job | {"output_dir": Path(folder)}, resume=True, **later))
-
-    with pytest.raises(UserError, match=r"out: --noise was 0\.0 and is now 0\.5\. Put"):
-        resume(noise=0.5, shuffle="at random")
-    with pytest.raises(UserError, match="--shuffle was at random and is now by length"):
-        resume()
-    resume(shuffle="at random")
+    sft_train.train(LaterSettings(**job, resume=True))
     assert "Resuming from" in capsys.readouterr().out
     assert_same_weights("out", "straight")
     assert not saves()
-    resume("straight", shuffle="at random")
+    sft_train.train(LaterSettings(**job | {"output_dir": "straight"}, resume=True))
     assert "has already finished" in capsys.readouterr().out
 
 
-def test_a_field_that_a_run_file_lacks_has_its_default(job, monkeypatch):
-    @dataclass
-    class LaterRun(Run):
-        system: str | None = None
-        tags: list[str] = field(default_factory=list)
-
+def test_a_damaged_field_of_a_run_file_is_named(job):
     train(**job | {"max_steps": 1})
-    monkeypatch.setattr("support.run.run_file.Run", LaterRun)
-    assert (read_run("out").system, read_run("out").tags, read_run("out").step) == (None, [], 1)
     path = Path("out/run.json")
-    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"system": 5}))
-    with pytest.raises(UserError, match='"system" is damaged'):
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | {"parent": 5}))
+    with pytest.raises(UserError, match='"parent" is damaged'):
         read_run("out")
+
+
+def test_a_save_and_a_run_file_are_version_2_and_hold_no_path_of_the_machine(job, tmp_path):
+    train(**job, save_every=8)
+    for path in (Path("out/run.json"), saves()[0] / "state.json"):
+        assert json.loads(path.read_bytes())["format_version"] == 2
+        assert tmp_path.parent.name not in path.read_text()
+    assert read_run("out").settings["data"] == [str(job["data"])]
 
 
 def test_resuming_a_finished_run_changes_nothing(job):

@@ -67,7 +67,7 @@ def test_the_default_settings_learn_replies_sample_pairs_and_evaluate(facts, tin
     for question, answer in FACTS:
         generate.main(generate.GenerateSettings(model="sft", prompt=question))
         assert capsys.readouterr().out == answer + "\n"
-    train("dpo", facts, "sft", "dpo", max_steps=2)
+    train("dpo", facts, "sft", "dpo", max_steps=2, pairs_from="temperature")
     on_gpu, on_cpu = (
         evaluate_models(facts, models=["sft", "dpo"], device=device)["models"]["sft"]["figures"]
         for device in ("cuda", "cpu")

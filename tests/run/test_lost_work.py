@@ -18,9 +18,8 @@ from conftest import (
     snapshot,
 )
 
-from dpo_train import train_dpo
 from evaluate import evaluate_models
-from sft_train import SFTSettings, train_sft
+from sft_train import train_sft
 from support.errors import Stopped, UserError
 from support.rows.reading import PROJECT
 from support.run.log import RunLog
@@ -176,34 +175,3 @@ def test_a_signal_in_the_last_step_saves_the_run_and_then_stops_the_caller(train
     with signal_during(6, number), pytest.raises(Stopped) as stop:
         train()
     assert (stop.value.signal, stop.value.is_finished, read_run("out").step) == (number, True, 6)
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"loss": "IPO"}, "--loss is 'IPO'. Make it one of: sigmoid, ipo, hinge"),
-        ({"schedule": "linar"}, "cosine, linear"),
-        ({"precision": "float16"}, "auto, fp32, bf16, fp16"),
-        ({"pairs_from": "best"}, "one of: reward"),
-        ({"keep_best": "false"}, "True or False"),
-        ({"batch_size": "8"}, "a number"),
-        ({"max_steps": 2.5}, "a whole number"),
-        ({"lora_rnak": 8}, 'Did you mean "lora_rank"'),
-        ({"model": "a", "sft_model_dir": "b"}, "the same setting"),
-    ],
-)
-def test_values_from_python_are_checked_as_flags_are(options, message):
-    with pytest.raises(UserError, match=message):
-        train_dpo(**options)
-
-
-def test_every_flag_is_a_keyword_and_wins_over_a_config_file(monkeypatch):
-    for function in ("sft_train.train", "dpo_train.train", "evaluate.main"):
-        monkeypatch.setattr(function, lambda settings: settings)
-    Path("c.yaml").write_text("batch_size: 3\nlog_every: 4\nmax_steps: 5")
-    usual = SFTSettings.batch_size
-    made = train_sft(config="c.yaml", data="a.jsonl", batch_size=usual, epochs=2)
-    assert made == SFTSettings(data=Path("a.jsonl"), log_every=4, epochs=2)
-    made = train_dpo(model=Path("m"), data="a.jsonl", val_data="b.jsonl")
-    assert (made.model, made.data, made.val_data) == ("m", Path("a.jsonl"), Path("b.jsonl"))
-    assert evaluate_models(data="a.jsonl", models="m").models == ["m"]

@@ -1,4 +1,4 @@
-"""Step 3: the loss, the pairs and the reference."""
+"""Whole runs of dpo_train.py: its pairs and its reference."""
 
 import math
 import re
@@ -6,20 +6,23 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import load, load_plainly, read_jsonl, write_jsonl
+from conftest import load, read_jsonl, write_jsonl
 
 import dpo_train
-from data_loader import make_example
-from dpo_pairs import Pair, as_pairs, build_pairs, make_pair, sample_sides, score_reply
-from dpo_train import compute_sequence_log_probs, create_preference_pairs, dpo_loss, train_dpo
-from dpo_variants import LossSettings, variant_loss
+from dpo_pairs import SOURCES, Sampler, as_pairs, build_pairs, draw_seeds, make_pair, on_topic
+from dpo_train import (
+    DPOSettings,
+    create_preference_pairs,
+    train_dpo,
+)
 from sft_train import train_sft
 from support.errors import UserError
+from support.evaluation.scoring import Scorer
 from support.evaluation.text_metrics import ENDS_WITH_EXAMPLE
 from support.rows.reading import SHIPPED_PAIRS, read_data_file
 from support.rows.records import Record, ask
 from support.run.data import load_data
-from support.run.run import Method, start_job
+from support.run.run import Run
 from support.run.run_file import read_run
 
 
@@ -27,78 +30,16 @@ def metrics(folder="out"):
     return read_jsonl(Path(folder, "metrics.jsonl"))
 
 
-def sample_pairs(model, template, records, *source, **options):
-    return as_pairs(records, sample_sides(model, template, records, *source, **options), template)
-
-
-def test_the_loss_matches_values_worked_out_on_paper():
-    # Margins: 0.5 * (2 - -2) = 2 and 0.5 * (-1 - 1) = -1.
-    # Losses: ln(1 + e^-2) = 0.126928 and ln(1 + e) = 1.313262.
-    logps = torch.tensor([[-8.0, -6.0], [-12.0, -4.0], [-10.0, -5.0], [-10.0, -5.0]])
-    loss, chosen, rejected = dpo_loss(*logps, beta=0.5)
-    assert loss.item() == pytest.approx(0.720095, abs=1e-6)
-    assert (chosen.tolist(), rejected.tolist()) == ([1.0, -0.5], [-1.0, 0.5])
-
-
-@pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        # The gains are +2 over 4 tokens and -2 over 2 tokens: h is 4, or 1.5 per token.
-        ({"loss": "hinge", "beta": 0.1}, 0.6),
-        ({"loss": "hinge", "beta": 0.5}, 0.0),
-        ({"loss": "hinge", "beta": 0.5, "length_normalize": True}, 0.25),
-        ({"loss": "ipo", "beta": 0.1}, (1.5 - 5) ** 2),
-        ({"beta": 0.5, "label_smoothing": 0.1}, 0.9 * 0.126928 + 0.1 * 2.126928),
-        ({"beta": 0.5, "sft_weight": 0.25}, 0.126928 + 0.25 * 8 / 4),
-    ],
-)
-def test_the_variants_match_values_worked_out_on_paper(options, expected):
-    pair = Pair(Record("", ""), make_example([1] * 5, [1] * 5), make_example([1] * 3, [1] * 3))
-    policy, reference = torch.tensor([[-8.0], [-12.0]]), torch.tensor([[-10.0], [-10.0]])
-    loss = variant_loss(policy, reference, [pair], [pair], LossSettings(**options))
-    assert loss.item() == pytest.approx(expected, abs=1e-5)
-
-
-def test_sequence_log_probs_are_a_sum_over_the_response(lively):
-    model = load_plainly(lively)
-    ids = torch.tensor([[5, 6, 7, 8, 9], [5, 6, 7, 0, 0]])
-    mask = torch.tensor([[1, 1, 1, 1, 1], [1, 1, 1, 0, 0]])
-    table = model(ids).logits.log_softmax(-1)
-    expected = torch.stack([table[0, 1, 7] + table[0, 2, 8] + table[0, 3, 9], table[1, 1, 7]])
-    for each in (model, load(lively)[0]):
-        torch.testing.assert_close(compute_sequence_log_probs(each, ids, mask, 1), expected)
-    per_row = compute_sequence_log_probs(model, ids, mask, torch.tensor([3, 1]))
-    torch.testing.assert_close(per_row, torch.stack([table[0, 3, 9], table[1, 1, 7]]))
-
-
-def test_first_dpo_loss_is_ln_2_and_then_the_preference_is_learned(pairs, tiny):
-    assert load_plainly(tiny).config.resid_pdrop > 0
-    train_dpo(tiny, "out", pairs, learning_rate=1e-3, max_steps=12)
-    first, last = metrics()[0], metrics()[-1]
-    assert first["loss"] == pytest.approx(math.log(2), abs=1e-6)
-    assert first["chosen_reward"] == first["rejected_reward"] == 0
-    assert last["val_accuracy"] == pytest.approx(1)
-    assert last["val_margin"] == pytest.approx(
-        last["val_chosen_reward"] - last["val_rejected_reward"]
-    )
-    moved = last["val_chosen_logp"] - read_run("out").initial_metrics["val_chosen_logp"]
-    assert last["val_chosen_reward"] == pytest.approx(dpo_train.DPOSettings.beta * moved, abs=1e-4)
-    assert Path("out/reward_margin.png").is_file()
+def sample_pairs(model, template, records, source, reward=None, samples=2, max_new_tokens=64):
+    sampler = Sampler(model, template, max_new_tokens, draw_seeds(0, samples))
+    return as_pairs(records, SOURCES[source](sampler, records, reward), template)
 
 
 def test_a_collapsing_run_is_pointed_out(pairs, tiny, capsys):
     train_sft(pairs, "sft", learning_rate=1e-2, max_steps=20, model=tiny)
     for rate, collapses in ((1e-5, False), (1e-1, True)):
         train_dpo("sft", "out", pairs, learning_rate=rate, max_steps=4)
-        assert ("may be collapsing" in capsys.readouterr().out) == collapses
-
-
-def test_a_larger_beta_keeps_the_policy_nearer_the_reference(pairs, tiny):
-    gaps = []
-    for beta in (0.1, 5.0):
-        train_dpo(tiny, "out", pairs, beta, learning_rate=1e-3, max_steps=25)
-        gaps.append(metrics()[-1]["val_margin"] / beta)
-    assert gaps[0] > 1.5 * gaps[1] > 0
+        assert capsys.readouterr().out.count("may have collapsed") == collapses
 
 
 @pytest.mark.parametrize("options", [{}, {"sft_weight": 1.0, "loss": "ipo"}])
@@ -114,9 +55,9 @@ def test_accumulating_gives_the_step_of_one_large_batch(tmp_path, tiny, options)
 def test_the_reference_scores_each_pair_once_however_many_epochs(pairs, tiny, monkeypatch):
     scored, original = [], dpo_train.reply_log_probs
 
-    def spy(model, batch, engine):
+    def spy(model, batch):
         scored.extend(pair.record.line for pair in batch if not torch.is_grad_enabled())
-        return original(model, batch, engine)
+        return original(model, batch)
 
     monkeypatch.setattr("dpo_train.reply_log_probs", spy)
     train_dpo(tiny, "out", pairs, epochs=3, batch_size=32, val_fraction=0)
@@ -127,9 +68,9 @@ def test_the_reference_sees_the_batches_that_the_policy_will(pairs, tiny, monkey
     """In other batches, bf16 would round differently, and the first margins would not be zero."""
     batches, original = [], dpo_train.reply_log_probs
 
-    def spy(model, batch, engine):
+    def spy(model, batch):
         batches.append(tuple(pair.record.line for pair in batch))
-        return original(model, batch, engine)
+        return original(model, batch)
 
     monkeypatch.setattr("dpo_train.reply_log_probs", spy)
     train_dpo(tiny, "out", pairs, epochs=1, batch_size=13, val_fraction=0.3)
@@ -137,7 +78,7 @@ def test_the_reference_sees_the_batches_that_the_policy_will(pairs, tiny, monkey
     assert sum(map(len, set(batches))) == 60
 
 
-def test_after_lora_sft_the_reference_is_the_sft_model(pairs, tiny, engine):
+def test_after_lora_sft_the_reference_is_the_sft_model(pairs, tiny):
     pytest.importorskip("peft")
     train_sft(pairs, "sft", learning_rate=1e-2, max_steps=10, model=tiny, lora_rank=4)
     train_dpo("sft", "out", max_steps=1, batch_size=64, lora_rank=4)
@@ -146,7 +87,7 @@ def test_after_lora_sft_the_reference_is_the_sft_model(pairs, tiny, engine):
     def mean_chosen_logp(folder):
         model, template = load(folder)
         made = build_pairs(read_data_file("out/pairs.jsonl").records, template, 256)
-        return dpo_train.reply_log_probs(model, made, engine)[0].mean().item()
+        return dpo_train.reply_log_probs(model, made)[0].mean().item()
 
     assert metrics()[0]["chosen_logp"] == pytest.approx(mean_chosen_logp("sft"), abs=1e-3)
     assert mean_chosen_logp("sft") > mean_chosen_logp(tiny) + 1
@@ -176,7 +117,8 @@ def test_a_sampled_pair_keeps_its_ids_with_half_a_character(instruction, monkeyp
     half = instruction.tokenizer.encode("🙂")[0]
     replies = iter([[[64, half, 50256]], [[64, 64]]])  # "a", "a" would encode again as "aa"
     monkeypatch.setattr("dpo_pairs.generate_replies", lambda *_: next(replies))
-    [pair] = build_pairs(sample_pairs(None, instruction, [Record(ask("Q"), "")]), instruction, 64)
+    sampled = sample_pairs(None, instruction, [Record(ask("Q"), "")], "temperature")
+    [pair] = build_pairs(sampled, instruction, 64)
     assert pair.record.reply == "a\ufffd"
     assert list(pair.chosen.labels[-4:]) == [-100, 64, half, 50256]
     assert list(pair.rejected.labels[-3:]) == [-100, 64, 64]
@@ -191,7 +133,7 @@ def test_pairs_are_sampled_for_training_prompts_with_the_flags_of_the_sft_run(tm
     rows = [{"ask": f"Question {n}?", "tell": "Yes."} for n in range(30)]
     flags = {"prompt_column": "ask", "response_column": "tell", "val_fraction": 0.4}
     train_sft(write_jsonl(tmp_path / "d.jsonl", rows), max_steps=1, model=tiny, **flags)
-    train_dpo(max_new_tokens=8)
+    train_dpo(max_new_tokens=8, pairs_from="temperature")
     sft = read_run("checkpoints/sft")
     for name, keys in (("pairs", sft.trained_on), ("held_out_pairs", sft.held_out)):
         made = read_data_file(f"checkpoints/dpo/{name}.jsonl").records
@@ -202,19 +144,19 @@ def test_pairs_are_sampled_for_training_prompts_with_the_flags_of_the_sft_run(tm
 def test_the_other_sources_choose_the_files_reply_or_the_best_score(tiny):
     model, template = load(tiny)
     records, scores = [Record(ask("Q"), "Mine.")], []
-    [pair] = sample_pairs(model, template, records, "data", max_new_tokens=8, seed=0)
+    [pair] = sample_pairs(model, template, records, "data", max_new_tokens=8)
     assert pair.reply == "Mine." != pair.rejected
 
-    def length(prompt, reply):
+    def length(prompt, reply, answer):
         scores.append(len(reply))
         return len(reply)
 
     [pair] = sample_pairs(
-        model, template, records, "best-of-n", num_samples=5, score=length, seed=0
+        model, template, records, "best-of-n", Scorer("length", length), samples=5
     )
     assert len(scores) == 5
     assert len(pair.reply) == max(scores) > min(scores) == len(pair.rejected)
-    assert score_reply("What is a heap?", "A heap is a tree.") == 0.75
+    assert on_topic("What is a heap?", "A heap is a tree.", "") == 0.75
 
 
 def test_create_preference_pairs_returns_texts(tiny):
@@ -254,15 +196,12 @@ def test_dpo_never_trains_on_a_prompt_that_sft_held_out(tmp_path, facts, pairs, 
 @pytest.mark.parametrize("options", [{}, {"sft_weight": 0.5}, {"loss": "ipo"}])
 def test_the_loop_and_validation_work_out_the_same_metrics(pairs, tiny, options):
     """The held-out pairs are the training pairs, so a check foretells the next step."""
-    settings = dpo_train.DPOSettings(
-        data=pairs, model=tiny, batch_size=60, max_steps=3, eval_every=1, **options
-    )
-    settings.learning_rate, settings.val_fraction = 1e-3, 0
-    data = load_data(settings, tiny)
+    flags = {"batch_size": 60, "max_steps": 3, "eval_every": 1, "learning_rate": 1e-3}
+    data = load_data(DPOSettings(data=pairs, model=tiny, val_fraction=0, **flags, **options), tiny)
     made = build_pairs(data.train, data.template, 256)
-    with start_job(Method("dpo"), data) as job:
-        dpo_train.training_loop(load(tiny)[0], made, made, job)
-    checked, trained = job.log.lines[1:]
+    with Run("dpo", data) as run:
+        dpo_train.training_loop(run.load_model(), made, made, run)
+    checked, trained = run.metrics_at(2), run.metrics_at(3)
     shared = {name[4:]: value for name, value in checked.items() if name.startswith("val_")}
     assert shared["margin"] > 0.1
     assert {name: trained[name] for name in shared} == pytest.approx(shared, rel=1e-4)

@@ -21,6 +21,8 @@ from pretrain import PretrainSettings
 from support.cli import run_script
 from support.errors import Stopped
 from support.lm.devices import Machine
+from support.run import processes
+from support.settings import TrainSettings
 
 
 @pytest.mark.parametrize(("method", "kind"), [("sft", "gpt2"), ("dpo", "llama"), ("sft", "gemma2")])
@@ -43,9 +45,7 @@ def test_checkpointing_keeps_fewer_activations_and_changes_no_figure(pairs, meth
 @pytest.fixture
 def fp16_on_the_cpu(monkeypatch):
     """accelerate scales the loss only on GPUs, but PyTorch's scaler also runs on a CPU."""
-    from support.run import processes as engine
-
-    start = engine._start_accelerate
+    start = processes._start_accelerate
 
     def with_scaler(machine, settings):
         accelerator = start(Machine(machine.device, bf16=False), settings)
@@ -55,9 +55,9 @@ def fp16_on_the_cpu(monkeypatch):
 
     machine = Machine(torch.device("cpu"), bf16=False, fp16=True)
     monkeypatch.setattr(
-        engine, "set_up_machine", lambda settings, **_: (torch.manual_seed(0), machine)[1]
+        processes, "set_up_machine", lambda settings, **_: (torch.manual_seed(0), machine)[1]
     )
-    monkeypatch.setattr(engine, "_start_accelerate", with_scaler)
+    monkeypatch.setattr(processes, "_start_accelerate", with_scaler)
 
 
 def test_fp16_skips_steps_that_overflow_and_resumes_with_its_scale(facts, tiny, request):
@@ -125,7 +125,7 @@ def test_running_out_of_memory_gives_advice(facts, tiny, monkeypatch):
     monkeypatch.setattr("sft_train.make_batch", lambda batch: torch.empty(2**60, dtype=torch.int8))
     monkeypatch.setattr("sys.argv", ["sft_train.py", "--data", str(facts), "--model", tiny])
     with pytest.raises(SystemExit, match=r"out of memory.*--gradient-checkpointing"):
-        run_script(sft_train.train, sft_train.SFTSettings, "")
+        run_script(sft_train.train, TrainSettings, "")
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import sys
 from pathlib import Path
 
@@ -10,14 +11,15 @@ import pytest
 import torch
 from conftest import read_jsonl, write_jsonl
 
-from data_loader import plan_steps
 from dpo_train import DPOSettings, train_dpo
 from evaluate import evaluate_models
 from rewards import REWARDS
+from support.cli import run_script
 from support.errors import UserError
 from support.evaluation.scoring import load_reward, report_yield
 from support.evaluation.text_metrics import loops, repetition, rouge_l, words
 from support.rows.records import Record, ask
+from support.run.data import load_data
 from support.run.run_file import read_run
 
 ROW = Record(ask("Why?"), "Because.")
@@ -156,7 +158,8 @@ def test_a_reward_file_runs_only_when_the_command_names_it(questions, tiny, caps
     train_dpo(tiny, "dpo", questions, reward="own.py:f", **flags)
     Path("ran").unlink()
     summary = evaluate_models(models=["dpo"], max_new_tokens=2)
-    train_dpo("dpo", "again", **flags)
+    with pytest.raises(UserError, match="The reward no-repeats gave 0 pairs"):
+        train_dpo("dpo", "again", **flags)
     assert not Path("ran").exists()
     assert summary["reward"] == "no-repeats"
     assert "trained for the reward own.py:f" in capsys.readouterr().out
@@ -181,13 +184,10 @@ def test_a_named_reward_with_too_few_pairs_says_why(questions, tiny, monkeypatch
         train_dpo(tiny, "out", questions, reward=reward, max_new_tokens=2)
 
 
-def test_a_model_that_never_repeats_gets_the_run_of_temperature_pairs(questions, lively, capsys):
-    flags = {"max_new_tokens": 2, "max_steps": 2}  # too short to repeat three words
-    for name, source in (("default", None), ("named", "temperature")):
-        train_dpo(lively, name, questions, pairs_from=source, **flags)
-    assert capsys.readouterr().out.count("Using temperature pairs") == 1
-    for name in ("pairs.jsonl", "model.safetensors"):
-        assert Path("default", name).read_bytes() == Path("named", name).read_bytes()
+def test_a_model_that_never_repeats_stops_the_default_run_with_that_cause(questions, lively):
+    with pytest.raises(UserError, match=r"no-repeats gave 0 pairs.*full marks"):
+        train_dpo(lively, "out", questions, max_new_tokens=2)  # too short to repeat three words
+    assert not Path("out/model.safetensors").exists()
 
 
 def test_with_a_reward_the_files_answer_is_chosen_only_where_it_scores_higher(questions, tiny):
@@ -214,27 +214,43 @@ def test_pairs_for_only_a_few_of_the_faults_are_pointed_out(instruction, capsys,
 
 
 @pytest.mark.parametrize(
-    ("options", "steps"),
+    ("options", "expected"),
     [
-        ({"pairs_from": "reward"}, 4),
-        ({"pairs_from": "reward", "epochs": 1}, 2),
-        ({"pairs_from": "temperature"}, 2),
-        ({}, 2),
+        ({"pairs_from": "reward"}, (2, 0.5, 4e-5)),
+        ({"pairs_from": "reward", "epochs": 1}, (1, 0.5, 4e-5)),
+        ({"pairs_from": "temperature"}, (1, 0, 1e-5)),
+        ({}, (1, 0, 1e-5)),
     ],
 )
-def test_only_pairs_by_reward_train_for_two_epochs_by_default(options, steps):
-    assert len(plan_steps(range(16), DPOSettings(**options))) == steps
+def test_only_pairs_by_reward_train_longer_and_faster_by_default(pairs, tiny, options, expected):
+    settings = load_data(DPOSettings(data=pairs, **options), tiny).settings
+    assert (settings.epochs, settings.sft_weight, settings.learning_rate) == expected
 
 
 def test_a_run_that_names_no_source_of_pairs_gets_the_defaults_of_the_one_it_uses(
     questions, lively, monkeypatch
 ):
     monkeypatch.setitem(REWARDS, "no-repeats", letters)  # on which this model's replies differ
-    monkeypatch.setattr("dpo_pairs._NO_REPEATS", load_reward(None, REWARDS))
-    train_dpo(lively, "dpo", questions, max_new_tokens=4, batch_size=1, num_pairs=12, log_every=1)
+    flags = {"max_new_tokens": 4, "batch_size": 1, "num_pairs": 12, "log_every": 1}
+    train_dpo(lively, "dpo", questions, **flags)
     steps = [line for line in read_jsonl(Path("dpo/metrics.jsonl")) if "loss" in line]
     assert len(steps) == 2 * len(read_jsonl(Path("dpo/pairs.jsonl")))
     assert max(line["learning_rate"] for line in steps) == pytest.approx(4e-5)
     assert steps[0]["loss"] == pytest.approx(math.log(2) + 0.5 * steps[0]["sft_loss"], abs=1e-4)
-    run = read_run("dpo")  # so that --resume with --epochs 1 counts as a change
-    assert run.settings["epochs"] is run.recipe["--epochs"] is None
+
+    stored = json.loads(Path("dpo/run.json").read_bytes())
+    expected = {"epochs": 2, "sft_weight": 0.5, "learning_rate": 4e-5}
+    assert expected.items() <= stored["settings"].items()
+    assert expected.items() <= stored["defaults"].items()
+    with pytest.raises(UserError, match=r"--epochs was 2\.0 and is now 1\.0"):
+        train_dpo(lively, "dpo", questions, epochs=1, resume=True, **flags)
+
+
+def test_help_gives_the_defaults_that_pairs_by_reward_get(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["dpo_train.py", "--help"])
+    with pytest.raises(SystemExit):
+        run_script(pytest.fail, DPOSettings, "")
+    said = capsys.readouterr().out
+    for flag, value in (("epochs", "2"), ("sft-weight", "0.5"), ("learning-rate", "4e-5")):
+        own = re.search(rf"--{flag} \{{None\}}.*?\(default:", said, re.DOTALL)
+        assert value in own[0].split()

@@ -5,14 +5,14 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from conftest import FACTS, load, load_plainly, read_jsonl, write_jsonl
+from conftest import FACTS, flat_gradient, load, load_plainly, read_jsonl, write_jsonl
 
 import grpo_train
 from dpo_pairs import build_pairs
-from dpo_train import DPOSettings, batch_loss, reply_log_probs
+from dpo_train import DPOSettings, batch_loss, choose_variant, reply_log_probs
 from reward_train import train_reward
 from support.rows.records import Record
-from support.run.processes import Engine
+from support.run.batches import MicroBatch
 
 trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")
@@ -53,17 +53,19 @@ def nudge(model):
         ),
     ],
 )
-def test_loss_and_gradients_agree(lively, engine, ours, theirs):
+def test_loss_and_gradients_agree(lively, ours, theirs):
     rows = [
         {"prompt": question + "\n", "chosen": answer, "rejected": FACTS[index - 1][1]}
         for index, (question, answer) in enumerate(FACTS)
     ]
     policy, template = load(lively)
     pairs = build_pairs([Record(*row.values()) for row in rows], template, 256)
-    for pair, logps in zip(pairs, reply_log_probs(policy, pairs, engine).T.tolist(), strict=True):
+    for pair, logps in zip(pairs, reply_log_probs(policy, pairs).T.tolist(), strict=True):
         pair.reference_logps = logps
-    engine.settings = DPOSettings(beta=0.3, **ours)
-    loss, _ = batch_loss(nudge(policy), pairs, pairs, engine)
+    settings = DPOSettings(**{"sft_weight": 0} | ours)
+    variant = choose_variant(settings.loss, settings.label_smoothing, settings.length_normalize)
+    batch = MicroBatch(pairs, whole_step=pairs, share_of_step=1.0)
+    loss, _ = batch_loss(nudge(policy), batch, 0.3, settings.sft_weight, variant)
     loss.backward()
 
     trainer = trl.DPOTrainer(
@@ -83,47 +85,30 @@ def test_loss_and_gradients_agree(lively, engine, ours, theirs):
         torch.testing.assert_close(weight.grad, peer.grad, atol=1e-4, rtol=1e-3)
 
 
-def gradients(model):
-    return [weight.grad.clone() for weight in model.parameters()]
-
-
-@pytest.fixture
-def our_gradients(monkeypatch):
-    found, clip = [], Engine.clip_grad_norm_
-
-    def note(engine, limit):
-        norm = clip(engine, limit)
-        found.append(gradients(engine.model))
-        return norm
-
-    monkeypatch.setattr(Engine, "clip_grad_norm_", note)
-    return found
-
-
-def assert_trains_alike(trainer, our_gradients):
+def assert_trains_alike(trainer, gradients):
     theirs = []
 
     class Note(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, *_, **__):
-            theirs.append(gradients(trainer.model))
+            theirs.append(flat_gradient(trainer.model))
 
     trainer.add_callback(Note())
     trainer.train()
     ours, lines = read_jsonl(Path("ours/metrics.jsonl")), trainer.state.log_history[:-1]
     assert [line["loss"] for line in ours] == pytest.approx([e["loss"] for e in lines], abs=2e-4)
-    assert max(each.abs().max() for each in theirs[-1]) > 0.01
-    torch.testing.assert_close(our_gradients, theirs, atol=2e-4, rtol=1e-2)
+    assert theirs[-1].abs().max() > 0.01
+    torch.testing.assert_close(gradients, theirs, atol=2e-4, rtol=1e-2)
     return ours, lines
 
 
-def test_the_reward_model_trains_as_trls_does(lively, our_gradients):
+def test_the_reward_model_trains_as_trls_does(lively, gradients):
     rows = [
         {"prompt": question + "\n", "chosen": answer, "rejected": FACTS[index - 1][1]}
         for index, (question, answer) in enumerate(FACTS)
     ]
     data = write_jsonl(Path("pairs.jsonl"), [row | {"verbatim": True} for row in rows])
     train_reward(lively, "start", data, max_steps=1, val_fraction=0)  # a head that is not zero
-    our_gradients.clear()
+    gradients.clear()
     train_reward("start", "ours", data, **OUR_STEPS)
     trainer = trl.RewardTrainer(
         model=transformers.AutoModelForSequenceClassification.from_pretrained("start"),
@@ -131,13 +116,13 @@ def test_the_reward_model_trains_as_trls_does(lively, our_gradients):
         train_dataset=datasets.Dataset.from_list(rows),
         processing_class=transformers.AutoTokenizer.from_pretrained("start"),
     )
-    assert_trains_alike(trainer, our_gradients)
+    assert_trains_alike(trainer, gradients)
 
 
 @pytest.mark.parametrize(
     "options", [{}, {"beta": 0.5}, {"num_iterations": 2}, {"beta": 0.5, "num_iterations": 4}]
 )
-def test_grpo_trains_as_trls_does_on_the_same_samples(lively, our_gradients, monkeypatch, options):
+def test_grpo_trains_as_trls_does_on_the_same_samples(lively, gradients, monkeypatch, options):
     def reward(prompt, reply, answer):
         return 1.0 if "2" in prompt else len(reply) % 5  # one group is always equal
 
@@ -145,7 +130,7 @@ def test_grpo_trains_as_trls_does_on_the_same_samples(lively, our_gradients, mon
         groups = sample(*arguments)
         for group in groups:  # a random model hardly ever stops
             del group.replies[0][2:]
-        sampled.append({tuple(group.prompt): group for group in groups})
+        sampled.extend(groups)
         return groups
 
     sampled, sample = [], grpo_train.sample_groups
@@ -157,7 +142,8 @@ def test_grpo_trains_as_trls_does_on_the_same_samples(lively, our_gradients, mon
     grpo_train.train_grpo(lively, "ours", data, reward=reward, **sizes, **OUR_STEPS, **options)
 
     def replay(prompt_ids, *_, **__):
-        by_prompt = sampled.pop(0)
+        by_prompt = {tuple(group.prompt): group for group in sampled[:3]}  # one step's
+        del sampled[:3]
         groups = [by_prompt[tuple(ids)] for ids in prompt_ids[::4]]
         rewards[:] = [value for group in groups for value in group.rewards]
         return [reply for group in groups for reply in group.replies], None, None
@@ -170,7 +156,7 @@ def test_grpo_trains_as_trls_does_on_the_same_samples(lively, our_gradients, mon
         train_dataset=datasets.Dataset.from_list([{"prompt": row["prompt"]} for row in rows]),
     )
     trainer._generate_single_turn = replay
-    ours, theirs = assert_trains_alike(trainer, our_gradients)
+    ours, theirs = assert_trains_alike(trainer, gradients)
     for line, peer in zip(ours, theirs, strict=True):
         assert line.get("kl") == pytest.approx(peer.get("kl"), abs=1e-3)
         assert line.get("clipped", 0) == pytest.approx(peer["clip_ratio/region_mean"], abs=1e-6)

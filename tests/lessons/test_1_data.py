@@ -1,27 +1,21 @@
 """Step 1: which tokens are learned."""
 
-import pickle
 import random
 from collections import Counter
 
 import pytest
 import torch
-from conftest import read_jsonl, write_jsonl
+from conftest import write_jsonl
 
-import data_loader
 from data_loader import (
     JSONLDataset,
-    LoaderSettings,
     collate_fn,
     create_dataloader,
     fit,
     plan_steps,
     tokenize,
 )
-from support.errors import UserError
-from support.rows.reading import read_data_file
 from support.rows.records import Record, ask
-from support.settings import TrainSettings
 
 END = 50256
 
@@ -97,18 +91,13 @@ def test_long_text_is_learned_whole_in_windows(tmp_path, gpt2_tokenizer, name):
     assert everything == [*gpt2_tokenizer.encode(text)[1:], END]
 
 
-def test_a_plain_tiktoken_encoding_gives_the_same_batches(facts, gpt2_tokenizer):
-    ours, theirs = (
-        next(iter(create_dataloader(facts, tokenizer, shuffle=False)))
-        for tokenizer in (gpt2_tokenizer, gpt2_tokenizer.encoding)
-    )
-    assert all(torch.equal(ours[name], theirs[name]) for name in ours)
-
-
-def test_the_loader_can_be_sent_to_a_spawned_worker(facts, gpt2_tokenizer):
-    loader = create_dataloader(facts, gpt2_tokenizer, batch_size=2, shuffle=False)
-    dataset, collate = pickle.loads(pickle.dumps((loader.dataset, loader.collate_fn)))
-    assert torch.equal(collate([dataset[0], dataset[1]])["labels"], next(iter(loader))["labels"])
+def test_a_batch_is_three_tensors_as_long_as_its_longest_row(facts, gpt2_tokenizer):
+    loader = create_dataloader(facts, gpt2_tokenizer, batch_size=3, shuffle=False)
+    batch, lengths = next(iter(loader)), [len(loader.dataset[row][0]) for row in range(3)]
+    assert len(set(lengths)) > 1
+    for name in ("input_ids", "labels", "attention_mask"):
+        assert batch[name].shape == (3, max(lengths))
+    assert batch["attention_mask"].sum(dim=1).tolist() == lengths
 
 
 def test_tiktoken_gives_the_ids_of_gpt2s_own_tokenizer(gpt2_tokenizer):
@@ -121,38 +110,8 @@ def test_tiktoken_gives_the_ids_of_gpt2s_own_tokenizer(gpt2_tokenizer):
 
 
 def test_each_epoch_visits_every_item_once_in_a_new_order():
-    steps = plan_steps(range(10), TrainSettings(epochs=2, batch_size=2, grad_accum=2))
-    assert [[len(batch) for batch in step] for step in steps] == [[2, 2], [2, 2], [2]] * 2
-    order = [item for step in steps for batch in step for item in batch]
+    steps = plan_steps(range(10), step_size=4, epochs=2, max_steps=None, seed=0)
+    assert [len(step) for step in steps] == [4, 4, 2] * 2
+    order = [item for step in steps for item in step]
     assert sorted(order[:10]) == sorted(order[10:]) == list(range(10))
     assert order[:10] != order[10:]
-
-
-def test_the_script_shows_the_mask_without_colour(facts, capsys):
-    data_loader.main(LoaderSettings(data=facts, row=7))
-    assert "[No][.][<|endoftext|>]" in capsys.readouterr().out
-
-
-def test_an_export_is_unshifted_and_reads_back_the_same(tmp_path, facts, tiny):
-    first, second = tmp_path / "first.jsonl", tmp_path / "second.jsonl"
-    data_loader.main(LoaderSettings(data=facts, model=tiny, export=first, val_fraction=0))
-    data_loader.main(LoaderSettings(data=first, model=tiny, export=second, val_fraction=0))
-    assert first.read_text() == second.read_text()
-    assert len(read_data_file(first).records) == 8
-    for row in read_jsonl(first):
-        reply = learned(row["labels"])
-        assert row["input_ids"][-len(reply) :] == row["labels"][-len(reply) :] == reply
-
-
-def test_an_export_never_replaces_other_data(facts, pairs, tiny):
-    for path in (facts, pairs):
-        before = path.read_text()
-        with pytest.raises(UserError, match="overwrite"):
-            data_loader.main(LoaderSettings(data=facts, model=tiny, export=path))
-        assert path.read_text() == before
-
-
-def test_ids_from_another_vocabulary_are_refused(tmp_path, tiny):
-    path = write_jsonl(tmp_path / "d.jsonl", [{"input_ids": [1, 9999], "labels": [-100, 9999]}])
-    with pytest.raises(UserError, match="line 1: token 9999"):
-        data_loader.main(LoaderSettings(data=path, model=tiny, val_fraction=0))
