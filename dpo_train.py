@@ -103,18 +103,18 @@ def dpo_loss(
 
 
 def batch_loss(
-    policy: Model | None,  # None before the first step, when the reference's scores are its own
+    policy: Model,
     pairs: MicroBatch[Pair],
     beta: float,
     sft_weight: float,
     variant: LossFunction | None = None,  # as for --loss ipo
 ) -> tuple[Tensor, Metrics]:
     """Training and validation both call this."""
-    reference = torch.tensor([pair.reference_logps for pair in pairs]).T  # [2, pairs]
-    chosen, rejected = reply_log_probs(policy, pairs) if policy else reference  # each [pairs]
+    chosen, rejected = reply_log_probs(policy, pairs)  # each [pairs]
+    reference_chosen, reference_rejected = recorded_log_probs(pairs).to(chosen.device)
     loss_function: LossFunction = partial(variant, pairs) if variant else dpo_loss
     preference_loss, chosen_rewards, rejected_rewards = loss_function(
-        chosen, rejected, *reference.to(chosen.device), beta
+        chosen, rejected, reference_chosen, reference_rejected, beta
     )
     # The SFT loss, per token of the step's chosen replies. It keeps those replies likely.
     sft_loss = -chosen.mean() / fmean(pair.chosen.learned_tokens for pair in pairs.whole_step)
@@ -133,10 +133,17 @@ def batch_loss(
     }
 
 
-def reply_log_probs(model: Model, pairs: Sequence[Pair]) -> Tensor:
+def reply_log_probs(model: Model | None, pairs: Sequence[Pair]) -> Tensor:
     """log p(reply | prompt), a sum over the reply's tokens: [2, pairs], chosen then rejected."""
+    if model is None:  # the policy before its first step, whose scores are on record
+        return recorded_log_probs(pairs)
     examples = [pair.chosen for pair in pairs] + [pair.rejected for pair in pairs]
     return compute_token_log_probs(model, **make_batch(examples)).sum(dim=1).view(2, -1)
+
+
+def recorded_log_probs(pairs: Sequence[Pair]) -> Tensor:
+    """The same for the reference, as record_reference stored them."""
+    return torch.tensor([pair.reference_logps for pair in pairs]).T
 
 
 def training_loop(policy: Model, pairs: list[Pair], held_out: list[Pair], run: Run) -> None:

@@ -58,7 +58,6 @@ def training_loop(model: Model, text: Corpus, run: Run) -> None:
         return run.mean_metrics(partial(batch_loss, model, held_out), starts)
 
     run.validate_before_training(validate)
-    run.after_each_check(partial(show_sample, text, run))
     for step, starts in run.steps(steps):  # from step 1, or from where --resume left off
         for batch in run.batches(starts):  # one, unless you pass --grad-accum
             with run.autocast():  # bf16, where the machine has it
@@ -70,7 +69,8 @@ def training_loop(model: Model, text: Corpus, run: Run) -> None:
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
-        run.validate_and_save_if_due(step, validate)
+        if run.validate_and_save_if_due(step, validate):
+            show_sample(text, run)
 
 
 def show_sample(text: Corpus, run: Run) -> None:

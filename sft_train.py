@@ -41,8 +41,8 @@ def training_loop(model: Model, examples: list[Example], held_out: list[Example]
         """The same loss on rows that the model never trains on. If it rises, the model overfits."""
         return run.mean_metrics(partial(batch_loss, model), held_out)
 
-    run.after_each_check(partial(show_sample, run))
-    run.validate_before_training(validate)
+    if run.validate_before_training(validate):
+        show_sample(run)
     for step, step_examples in run.steps(steps):  # from step 1, or from where --resume left off
         for batch in run.batches(step_examples):  # one, unless you pass --grad-accum
             with run.autocast():  # bf16, where the machine has it
@@ -54,7 +54,8 @@ def training_loop(model: Model, examples: list[Example], held_out: list[Example]
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
-        run.validate_and_save_if_due(step, validate)
+        if run.validate_and_save_if_due(step, validate):
+            show_sample(run)
 
 
 def show_sample(run: Run) -> None:

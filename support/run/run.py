@@ -88,7 +88,6 @@ class Run:
         )
         self._log = RunLog(self.folder, processes, shown)
         self._metrics: dict[str, float] = {}  # of the step that is under way
-        self._after_check: Callable[[], None] = lambda: None
         self._signals: list[int] = []
         self._training = ExitStack()  # holds signals back, and keeps the progress bar up
 
@@ -141,14 +140,11 @@ class Run:
         """The model in training, without any such wrapper. Generate with this one."""
         return self._processes.model
 
-    def after_each_check(self, show: Callable[[], None]) -> None:
-        """Call `show` after each validation from now on, unless the training has diverged."""
-        self._after_check = show
-
-    def validate_before_training(self, validate: Validate) -> None:
+    def validate_before_training(self, validate: Validate) -> bool:
+        """Returns whether it did, since a resumed run has done so already."""
         if not self._saves.resumed:
             self._log.before_training(self._processes.from_main(validate()))
-            self._after_check()
+        return not self._saves.resumed
 
     # In the loop
 
@@ -186,13 +182,12 @@ class Run:
     def clip_gradients(self, limit: float) -> None:
         self._metrics["grad_norm"] = self._processes.clip_gradients(limit)
 
-    def validate_and_save_if_due(self, step: int, validate: Validate) -> None:
-        """Ends a step, and writes its metrics. After Ctrl-C or SIGTERM it saves and raises."""
+    def validate_and_save_if_due(self, step: int, validate: Validate) -> bool:
+        """Ends a step, writes its metrics, and returns whether it validated. After Ctrl-C or
+        SIGTERM, it saves and raises Stopped."""
         is_due = self._log.is_time_to_validate(step)
         held_out = self._processes.from_main(validate()) if is_due else {}
         self._log.write(step, self._metrics, self._rate, held_out)
-        if is_due:
-            self._after_check()
 
         every, is_last = self.settings.save_every, step == self._total
         stop = any(self._processes.sum([len(self._signals)])) and not is_last
@@ -203,6 +198,7 @@ class Run:
                 self._saves.save(self._scheduler, self._log, self.template)
         if stop:
             raise Stopped(step, self._saves.path(step), next(iter(self._signals), None))
+        return is_due
 
     # Passes that learn nothing
 

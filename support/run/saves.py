@@ -41,14 +41,17 @@ def as_resumed(settings: Any) -> tuple[Any, dict[str, Any]]:
         return settings, {}
     open_flags = set(map(flag, unset(settings)))
     given = {name: v for name, v in make_recipe(settings).items() if name not in open_flags}
-    for recipe, stored in _stored_runs(settings.output_dir):
-        if not describe_changes(recipe, given):
-            named = list(map(full_path, data_paths(settings.data)))
-            if "data" in stored and named in ([], [SHIPPED_DATA]):  # the shipped rows as they were
-                settings = replace(settings, data=found_path(stored["data"], settings.output_dir))
-            defaults = {name: value for name, value in stored.items() if name not in FREE}
-            return filled_in(settings, defaults), defaults
-    return settings, {}
+
+    def changes(run: tuple[Recipe, Any]) -> int:
+        return sum(run[0].get(name, value) != value for name, value in given.items())
+
+    # If even the nearest differs, --resume is refused later, with only the real differences.
+    _, stored = min(_stored_runs(settings.output_dir), key=changes, default=({}, {}))
+    named = list(map(full_path, data_paths(settings.data)))
+    if "data" in stored and named in ([], [SHIPPED_DATA]):  # the shipped rows as they were then
+        settings = replace(settings, data=found_path(stored["data"], settings.output_dir))
+    defaults = {name: value for name, value in stored.items() if name not in FREE}
+    return filled_in(settings, defaults), defaults
 
 
 def _stored_runs(folder: Path) -> Iterator[tuple[Recipe, dict[str, Any]]]:
