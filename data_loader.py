@@ -155,16 +155,16 @@ def in_groups(items: Sequence[Item], size: int) -> list[list[Item]]:
 
 
 def plan_steps(
-    items: Sequence[Item], step_size: int, epochs: float, max_steps: int | None, seed: int
+    items: Sequence[Item], items_per_step: int, epochs: float, max_steps: int | None, seed: int
 ) -> list[list[Item]]:
     """The whole run in advance: the items of each optimizer step, shuffled anew every epoch."""
     if not items:
         raise UserError("There is nothing to train on. Check --data.")
-    total = max_steps or math.ceil(epochs * math.ceil(len(items) / step_size))
+    total = max_steps or math.ceil(epochs * math.ceil(len(items) / items_per_step))
     shuffler = random.Random(seed)
     steps: list[list[Item]] = []
     while len(steps) < total:
-        steps += in_groups(shuffler.sample(items, len(items)), step_size)
+        steps += in_groups(shuffler.sample(items, len(items)), items_per_step)
     return steps[:total]
 
 

@@ -210,7 +210,7 @@ def make_own_pairs(
     settings, template = run.settings, run.template
     source, wanted = settings.pairs_from, settings.num_pairs
     if settings.max_steps:  # no more than the run will reach
-        wanted = min(wanted, settings.max_steps * run.step_size)
+        wanted = min(wanted, settings.max_steps * run.items_per_step)
     train = pick_prompts(run.train_rows, wanted, settings.seed)
     held_out = pick_prompts(run.held_out_rows, (wanted + 1) // 2, settings.seed)
     held_out = held_out[: (wanted + 3) // 4] if source == "reward" else held_out

@@ -23,7 +23,7 @@ from torch import Tensor
 
 from data_loader import make_batch, plan_steps
 from dpo_pairs import Pair, PairSettings, collect_pairs
-from dpo_pairs import create_preference_pairs as create_preference_pairs
+from dpo_pairs import create_preference_pairs as create_preference_pairs  # for your own code
 from rewards import REWARDS
 from support.cli import from_keywords, run_script
 from support.commands import command
@@ -148,7 +148,9 @@ def recorded_log_probs(pairs: Sequence[Pair]) -> Tensor:
 
 def training_loop(policy: Model, pairs: list[Pair], held_out: list[Pair], run: Run) -> None:
     settings = run.settings
-    steps = plan_steps(pairs, run.step_size, settings.epochs, settings.max_steps, settings.seed)
+    steps = plan_steps(
+        pairs, run.items_per_step, settings.epochs, settings.max_steps, settings.seed
+    )
     optimizer, scheduler = create_optimizer(policy, len(steps), **settings.optimizer_options)
     policy, optimizer = run.prepare(policy, optimizer, scheduler)
     record_reference(policy, steps, held_out, run)
@@ -185,6 +187,7 @@ def record_reference(model: Model, steps: list[list[Pair]], held_out: list[Pair]
     def score(some: list[Pair]) -> list[list[float]]:
         return run.map(lambda batch: reply_log_probs(model, batch).T.tolist(), some, "Reference")
 
+    # Kept in every save, since a resumed policy is no longer the reference.
     scores = run.remember("reference", lambda: score(pairs) + score(held_out))
     for pair, logps in zip(pairs + held_out, scores, strict=True):
         pair.reference_logps = logps

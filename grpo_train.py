@@ -120,7 +120,7 @@ def token_log_probs(model: Model, groups: Sequence[Group]) -> Tensor:
 
 def training_loop(policy: Model, reward: Scorer, run: Run) -> None:
     settings, rows = run.settings, run.train_rows
-    steps = plan_steps(rows, run.step_size, settings.epochs, settings.max_steps, settings.seed)
+    steps = plan_steps(rows, run.items_per_step, settings.epochs, settings.max_steps, settings.seed)
     steps = [step for step in steps for _ in range(settings.num_iterations)][: settings.max_steps]
     optimizer, scheduler = create_optimizer(policy, len(steps), **settings.optimizer_options)
     policy, optimizer = run.prepare(policy, optimizer, scheduler)

@@ -46,7 +46,9 @@ def batch_loss(model: Model, text: Windows, starts: list[int]) -> tuple[Tensor, 
 
 def training_loop(model: Model, text: Corpus, run: Run) -> None:
     settings, windows, held_out = run.settings, text.windows, text.held_out_windows
-    steps = plan_windows(windows, run.step_size, settings.epochs, settings.max_steps, settings.seed)
+    steps = plan_windows(
+        windows, run.items_per_step, settings.epochs, settings.max_steps, settings.seed
+    )
     optimizer, scheduler = create_optimizer(
         model, len(steps), betas=(settings.momentum, 0.99), **settings.optimizer_options
     )

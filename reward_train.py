@@ -77,7 +77,9 @@ def batch_loss(model: Model, pairs: Sequence[Pair]) -> tuple[Tensor, Metrics]:
 
 def training_loop(model: Model, pairs: list[Pair], held_out: list[Pair], run: Run) -> None:
     settings = run.settings
-    steps = plan_steps(pairs, run.step_size, settings.epochs, settings.max_steps, settings.seed)
+    steps = plan_steps(
+        pairs, run.items_per_step, settings.epochs, settings.max_steps, settings.seed
+    )
     optimizer, scheduler = create_optimizer(model, len(steps), **settings.optimizer_options)
     model, optimizer = run.prepare(model, optimizer, scheduler)
 

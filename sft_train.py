@@ -33,7 +33,9 @@ def batch_loss(model: Model, examples: list[Example]) -> tuple[Tensor, Metrics]:
 
 def training_loop(model: Model, examples: list[Example], held_out: list[Example], run: Run) -> None:
     settings = run.settings
-    steps = plan_steps(examples, run.step_size, settings.epochs, settings.max_steps, settings.seed)
+    steps = plan_steps(
+        examples, run.items_per_step, settings.epochs, settings.max_steps, settings.seed
+    )
     optimizer, scheduler = create_optimizer(model, len(steps), **settings.optimizer_options)
     model, optimizer = run.prepare(model, optimizer, scheduler)
 

@@ -73,7 +73,9 @@ def train_a_new_method(settings):
     with Run("own", data, plot="own.png", shown=("doubt",), has_reference=True) as run:
         settings, model = run.settings, run.load_model()
         examples = build_examples(run.train_rows, run.template, settings.max_length)
-        steps = plan_steps(examples, run.step_size, settings.epochs, settings.max_steps, seed=0)
+        steps = plan_steps(
+            examples, run.items_per_step, settings.epochs, settings.max_steps, seed=0
+        )
         optimizer, scheduler = create_optimizer(model, len(steps), **settings.optimizer_options)
         model, optimizer = run.prepare(model, optimizer, scheduler)
         for step, step_examples in run.steps(steps):

@@ -39,15 +39,20 @@ class Windows:
 class Plan(Sequence[Starts]):
     """Each optimizer step's windows. A step is worked out when it is asked for, from the seed."""
 
-    def __init__(self, windows: Windows, step_size: int, steps: int, seed: int) -> None:
-        self.windows, self.step_size, self.steps, self.seed = windows, step_size, steps, seed
+    def __init__(self, windows: Windows, items_per_step: int, steps: int, seed: int) -> None:
+        self.windows, self.items_per_step, self.steps, self.seed = (
+            windows,
+            items_per_step,
+            steps,
+            seed,
+        )
         self._epoch = lru_cache(maxsize=2)(self._shuffle)
 
     def __len__(self) -> int:
         return self.steps
 
     def __getitem__(self, step: Any) -> Any:
-        first, size = range(self.steps)[step] * self.step_size, self.step_size
+        first, size = range(self.steps)[step] * self.items_per_step, self.items_per_step
         places = (divmod(place, len(self.windows)) for place in range(first, first + size))
         return [int(self._epoch(epoch)[index]) for epoch, index in places]
 
@@ -59,6 +64,11 @@ class Plan(Sequence[Starts]):
 
 
 def plan_windows(
-    windows: Windows, step_size: int, epochs: float, max_steps: int | None, seed: int
+    windows: Windows, items_per_step: int, epochs: float, max_steps: int | None, seed: int
 ) -> Plan:
-    return Plan(windows, step_size, max_steps or math.ceil(epochs * len(windows) / step_size), seed)
+    return Plan(
+        windows,
+        items_per_step,
+        max_steps or math.ceil(epochs * len(windows) / items_per_step),
+        seed,
+    )

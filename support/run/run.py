@@ -70,7 +70,7 @@ class Run:
         self._processes = processes = Processes(settings, can_shard)
         self.machine, self.is_main = processes.machine, processes.is_main
         self.is_sharded = bool(processes.sharding)
-        self.step_size: int = settings.batch_size * settings.grad_accum * processes.count
+        self.items_per_step: int = settings.batch_size * settings.grad_accum * processes.count
 
         self._method, self._data, self._plot, self._files = method, data, plot, files
         self._roles = {"has_reference": has_reference, "is_base_model": is_base_model}

@@ -110,7 +110,7 @@ def test_tiktoken_gives_the_ids_of_gpt2s_own_tokenizer(gpt2_tokenizer):
 
 
 def test_each_epoch_visits_every_item_once_in_a_new_order():
-    steps = plan_steps(range(10), step_size=4, epochs=2, max_steps=None, seed=0)
+    steps = plan_steps(range(10), items_per_step=4, epochs=2, max_steps=None, seed=0)
     assert [len(step) for step in steps] == [4, 4, 2] * 2
     order = [item for step in steps for item in step]
     assert sorted(order[:10]) == sorted(order[10:]) == list(range(10))

@@ -63,4 +63,4 @@ def test_ids_from_another_vocabulary_are_refused(tmp_path, tiny):
 @pytest.mark.parametrize("max_steps", [None, 3])
 def test_a_plan_for_no_items_is_refused(max_steps):
     with pytest.raises(UserError, match="nothing to train on"):
-        plan_steps([], step_size=4, epochs=1, max_steps=max_steps, seed=0)
+        plan_steps([], items_per_step=4, epochs=1, max_steps=max_steps, seed=0)

@@ -48,7 +48,7 @@ def test_the_losses_and_gradient_are_hugging_faces(story, lively):
     pretrain(story, eval_windows=999, **options)
     [line] = read_jsonl(Path("out/metrics.jsonl"))
     corpus = prepare_text(PretrainSettings(data=story, block_size=16, **options))
-    [starts] = plan_windows(corpus.windows, step_size=6, epochs=1, max_steps=1, seed=0)
+    [starts] = plan_windows(corpus.windows, items_per_step=6, epochs=1, max_steps=1, seed=0)
     ids, peer = corpus.windows.read(starts), load_plainly(lively)
     loss = peer(ids, labels=ids).loss
     loss.backward()
