@@ -38,7 +38,8 @@ from support.lm.tokenizer import Tokenizer, as_tokenizer
 from support.rows.reading import read_data_file
 from support.rows.records import IGNORE, Record
 from support.run import data_report
-from support.run.data import MAX_LENGTH, read_and_split
+from support.run.data import read_and_split
+from support.run.lengths import fit_rows
 from support.settings import GPT2, DataSettings, TemplateName, TrainSettings
 
 Batch = dict[str, Tensor]
@@ -57,6 +58,10 @@ class Example(NamedTuple):
     @property
     def learned_tokens(self) -> int:
         return len(self.labels) - self.labels.count(IGNORE)
+
+    @property
+    def tokens(self) -> int:
+        return len(self.input_ids)
 
     @property
     def weight(self) -> int:
@@ -85,13 +90,6 @@ def tokenize(record: Record, template: Template) -> tuple[list[int], list[int]]:
     return prompt + reply + closing, labels + reply + [IGNORE] * len(closing)
 
 
-def prompt_overflow(prompt_length: int, reply_length: int, max_length: int) -> int:
-    """Tokens to drop from a prompt's start: none, unless it leaves the reply hardly any room."""
-    if prompt_length + min(reply_length, math.ceil(max_length / 8)) <= max_length:
-        return 0
-    return prompt_length - max_length + min(reply_length, max_length // 2)
-
-
 def fit(
     record: Record,
     ids: list[int],
@@ -100,27 +98,20 @@ def fit(
     cuts: Counter[str],
     bos: int | None = None,
 ) -> list[Example]:
-    """Examples of at most `max_length` tokens. Whatever had to be cut is counted in `cuts`.
+    """Examples of at most `max_length` tokens, from a row that `fit_rows` has let through."""
+    if record.kind != "text":  # a reply that is cut loses its EOS token, since it has not ended
+        cuts["reply"] += any(label != IGNORE for label in labels[max_length:])
+        return [make_example(ids[:max_length], labels[:max_length])]
 
-    Some models cannot work without their BOS token. If a row starts with it, every example does.
-    """
-    kept = int(ids[0] == bos and max_length > 2)
-
-    def window(start: int, overlaps: bool = False) -> Example:
-        end, skipped = start + max_length, kept + overlaps
+    # Windows overlap by one, so every next token is a label once. Some models cannot work without
+    # their BOS token, so if the text starts with it, every window does.
+    cuts["windows"] += len(ids) > max_length
+    kept, examples = int(ids[0] == bos and max_length > 2), []
+    for start in range(0, max(len(ids) - 1 - kept, kept), max_length - 1 - kept):
+        end, skipped = start + max_length, kept + (start > 0)
         own = [IGNORE] * skipped + labels[start + skipped : end]
-        return make_example(ids[:kept] + ids[start + kept : end], own)
-
-    if record.kind == "text":  # windows overlap by one, so every next token is a label once
-        cuts["windows"] += len(ids) > max_length
-        starts = range(0, max(len(ids) - 1 - kept, kept), max_length - 1 - kept)
-        return [window(start, overlaps=start > 0) for start in starts]
-
-    learned = [i for i, label in enumerate(labels) if i and label != IGNORE]
-    start = prompt_overflow(learned[0], learned[-1] + 1 - learned[0], max_length)
-    cuts["prompt"] += start > 0
-    cuts["reply"] += learned[-1] >= start + max_length  # it loses its EOS token: it has not ended
-    return [window(start)]
+        examples.append(make_example(ids[:kept] + ids[start + kept : end], own))
+    return examples
 
 
 def build_examples(
@@ -169,13 +160,16 @@ def plan_steps(
 
 
 class JSONLDataset(Dataset[tuple[Tensor, Tensor]]):
-    """Every row of a data file as shifted (input_ids, labels), for use in your own code."""
+    """Every row of a data file as shifted (input_ids, labels), for use in your own code.
+
+    By default rows are whole, up to the context of the tokenizer's model.
+    """
 
     def __init__(
         self,
         jsonl_path: str | Path,
         tokenizer: Tokenizer | Encoding,
-        max_length: int = MAX_LENGTH,
+        max_length: int | None = None,
         *,
         template: TemplateName | None = None,
     ) -> None:
@@ -183,7 +177,9 @@ class JSONLDataset(Dataset[tuple[Tensor, Tensor]]):
         records, tokenizer = read_data_file(jsonl_path, settings).records, as_tokenizer(tokenizer)
         used = Template(template or default_template(tokenizer), tokenizer)
         check_against_model(used, records, jsonl_path)
-        self.examples = build_examples(records, used, max_length)
+        limit = max_length or tokenizer.context
+        rows = fit_rows(records, used, limit, may_cut_replies=bool(max_length))
+        self.examples = build_examples(rows, used, limit)
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -196,7 +192,7 @@ def create_dataloader(
     jsonl_path: str | Path,
     tokenizer: Tokenizer | Encoding,
     batch_size: int = 4,
-    max_length: int = MAX_LENGTH,
+    max_length: int | None = None,
     shuffle: bool = True,
 ) -> DataLoader[tuple[Tensor, Tensor]]:
     collate = partial(collate_fn, pad_token_id=as_tokenizer(tokenizer).eot_token)
@@ -216,7 +212,8 @@ class LoaderSettings(DataSettings):
 
 def main(settings: LoaderSettings) -> None:
     data, file = read_and_split(settings, settings.model)
-    records, tokenizer, max_length = file.records, data.template.tokenizer, data.settings.max_length
+    records = file.records  # those that fit, in the file's order
+    tokenizer, max_length = data.template.tokenizer, data.settings.max_length
     if settings.row > len(records):
         raise UserError(f"--row is {settings.row}, but there are {len(records)}. Lower it.")
 
@@ -238,7 +235,6 @@ def main(settings: LoaderSettings) -> None:
 
     heading(f"The whole file: {count(len(examples), 'example')}")
     data_report.show_lengths(lengths, sum(example.learned_tokens for example in examples))
-    say(f"Cut at --max-length {max_length}: prompts {cuts['prompt']}, replies {cuts['reply']}.")
     data_report.report_cuts(cuts, max_length)
     data_report.show_oddities(records, tokenizer)
     if settings.export:

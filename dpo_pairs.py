@@ -10,16 +10,16 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import PositiveInt
 from tiktoken import Encoding
 
-from data_loader import Example, make_example, prompt_overflow
+from data_loader import Example, make_example
 from support.console import count, say, warn
 from support.errors import UserError
 from support.evaluation.baselines import length_baseline
-from support.evaluation.scoring import Scorer, report_yield, too_few_pairs, without_ties
+from support.evaluation.scoring import Scorer, check_yield, has_exact_answers, without_ties
 from support.evaluation.text_metrics import repetition, words
 from support.lm.models import Model
 from support.lm.templates import Template
@@ -27,7 +27,7 @@ from support.lm.tokenizer import Tokenizer, as_tokenizer
 from support.rows.pair_files import write_pairs
 from support.rows.records import IGNORE, Record, prompt_text
 from support.run.run import Run
-from support.settings import RewardName, TrainSettings, TwoOrMore
+from support.settings import PolicySettings, RewardName, TwoOrMore
 from utils import Sampling, generate_replies, generate_tokens
 
 Sides = list[tuple[list[int], list[int]]]  # for each prompt, the chosen and the rejected ids
@@ -38,20 +38,19 @@ ORDINARY = Sampling(temperature=1.0, top_k=50)
 
 
 @dataclass(frozen=True, kw_only=True)
-class PairSettings(TrainSettings):
+class PairSettings(PolicySettings):
     pairs_from: Literal["reward", "temperature", "data", "best-of-n"] | None = None
-    """Make pairs from the prompts: a better sample against the greedy reply (reward), careful
+    """Make pairs from the prompts: a better reply against the greedy reply (reward), careful
     against wild samples (temperature), the file's reply against a sample (data), or best against
     worst sample (best-of-n). By default the file's own pairs if it has any, else reward."""
     reward: RewardName | None = None
     """What a good reply is: a name in rewards.py, FILE.py:FUNCTION, or a reward model's folder. By
-    default no-repeats for pairs by reward, else none."""
+    default, for pairs by reward, exact-match if the answers are JSON or a few words, and else
+    no-repeats."""
     num_pairs: PositiveInt = 200
     """Most training prompts to make a pair for. Some held-out prompts get one too."""
     num_samples: TwoOrMore = 4
     """Most samples for one prompt."""
-    max_new_tokens: PositiveInt = 64
-    """Cut a sampled reply off after this many tokens."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -61,7 +60,8 @@ class PairSettings(TrainSettings):
     def dependent_defaults(self, rows: Sequence[Record]) -> dict[str, Any]:
         has_pairs = rows[0].rejected is not None and not self.reward
         source = self.pairs_from or (None if has_pairs else "reward")
-        reward = "no-repeats" if source == "reward" else None
+        usual = "exact-match" if has_exact_answers(rows) else "no-repeats"
+        reward = usual if source == "reward" else None
         return super().dependent_defaults(rows) | {"pairs_from": source, "reward": reward}
 
 
@@ -71,6 +71,11 @@ class Pair:
     chosen: Example
     rejected: Example
     reference_logps: list[float] = field(default_factory=list)  # of the chosen and the rejected
+
+    @property
+    def tokens(self) -> int:
+        """The two sides share their prompt."""
+        return self.chosen.tokens + self.rejected.learned_tokens
 
 
 @dataclass(frozen=True)
@@ -97,7 +102,10 @@ def draw_seeds(seed: int | None, samples: int) -> list[int | None]:
 
 
 def by_reward(sampler: Sampler, records: Sequence[Record], reward: Any) -> Sides:
-    """The best reply found in a few tries, against the greedy one. They may be the same."""
+    """The best reply found, against the greedy one. They may be the same.
+
+    If no sample gets full marks and the row's own answer does, that answer is the best.
+    """
     model, template, seeds = sampler.model, sampler.template, sampler.seeds
     sampling = replace(CAREFUL, max_new_tokens=sampler.max_new_tokens)
     prompts = [template.encode_prompt(record.prompt) for record in records]
@@ -108,13 +116,17 @@ def by_reward(sampler: Sampler, records: Sequence[Record], reward: Any) -> Sides
         for row, reply in zip(blank, samples, strict=True):
             greedy[row] = reply
 
-    def score(row: int, reply: list[int]) -> float:
+    def rank(row: int, reply: list[int]) -> tuple[bool, float]:
+        """A reply that was cut off ranks below any that ended."""
         text = template.decode_reply(reply, records[row].prompt)
-        return reward(records[row], text) if text.strip() else -math.inf
+        if not text.strip():
+            return False, -math.inf
+        return template.has_stopped(reply), reward(records[row], text)
 
-    best, scores = greedy.copy(), [score(row, reply) for row, reply in enumerate(greedy)]
-    for attempt, seed in enumerate(seeds):
-        rows = [row for row in range(len(records)) if scores[row] < reward.full_marks]
+    best, ranks = greedy.copy(), [rank(row, reply) for row, reply in enumerate(greedy)]
+    perfect = True, reward.full_marks
+    for attempt, seed in enumerate(() if reward.only_the_answer else seeds):
+        rows = [row for row in range(len(records)) if ranks[row] < perfect]
         # Sides that start alike show DPO where the fault lies. Later tries start from nothing.
         keep = 0.5 if attempt < len(seeds) / 2 else 0
         starts = [greedy[row][: int(keep * len(greedy[row]))] for row in rows]
@@ -122,9 +134,18 @@ def by_reward(sampler: Sampler, records: Sequence[Record], reward: Any) -> Sides
         ends = generate_tokens(model, begun, template.stop_ids, sampling, seed)
         for row, start, end in zip(rows, starts, ends, strict=True):
             reply = (start + end)[: sampling.max_new_tokens]
-            stops_as_well = template.has_stopped(reply) >= template.has_stopped(best[row])
-            if stops_as_well and (new := score(row, reply)) > scores[row]:
-                best[row], scores[row] = reply, new
+            if (new := rank(row, reply)) > ranks[row]:
+                best[row], ranks[row] = reply, new
+
+    for row, record in enumerate(records):
+        if record.reply and ranks[row] < perfect:
+            answer = template.encode_reply(record.reply, record.prompt)
+            score = reward(record, record.reply)
+            # A reward of your own has no known full marks, so there the answer need only win.
+            if score >= reward.full_marks or (
+                reward.full_marks == math.inf and score > ranks[row][1]
+            ):
+                best[row] = answer
     return list(zip(best, greedy, strict=True))
 
 
@@ -172,22 +193,32 @@ def best_and_worst(
     sides = []
     for record, *replies in zip(records, *rounds, strict=True):
         texts = [template.decode_reply(reply, record.prompt) for reply in replies]
-        scores = reward.of_each(record, texts)
-        sides.append((replies[scores.index(max(scores))], replies[scores.index(min(scores))]))
+        # A reply that was cut off ranks below any that ended.
+        ranks = list(
+            zip(map(template.has_stopped, replies), reward.of_each(record, texts), strict=True)
+        )
+        sides.append((replies[ranks.index(max(ranks))], replies[ranks.index(min(ranks))]))
     return sides
 
 
 # From a source to the pairs of a run
 
 
-def collect_pairs(model: Model, reward: Scorer, run: Run) -> tuple[list[Pair], list[Pair]]:
-    """The training and the held-out pairs, which are also saved in the run's folder to look at."""
-    train, held_out = run.train_rows, run.held_out_rows
+class Pairs(NamedTuple):
+    train: list[Pair]
+    held_out: list[Pair]
+    set_aside: list[Pair]  # for the run's own check, if there is no reward to go by
+
+
+def collect_pairs(model: Model, reward: Scorer | None, run: Run) -> Pairs:
+    """From the file, or made by the model. The first two parts are also saved, to look at."""
+    parts = [run.train_rows, run.held_out_rows, [] if reward else run.check_rows]
     if run.settings.pairs_from:
-        if train[0].rejected is not None:
+        if run.train_rows[0].rejected is not None:
             warn("the file's rejected replies are not used, since pairs are made afresh.")
-        train, held_out = make_own_pairs(model, reward if run.settings.reward else None, run)
-    pairs, held_out_pairs = build_both(train, held_out, run.template, run.settings.max_length)
+        parts = make_own_pairs(model, reward, parts, run)
+    pairs, held_out_pairs = build_both(parts[0], parts[1], run.template, run.settings.max_length)
+    check_pairs = build_pairs(parts[2], run.template, run.settings.max_length, "pair set aside")
     if run.is_main:
         write_pairs((pair.record for pair in pairs), run.folder / "pairs.jsonl")
         write_pairs((pair.record for pair in held_out_pairs), run.folder / "held_out_pairs.jsonl")
@@ -200,19 +231,19 @@ def collect_pairs(model: Model, reward: Scorer, run: Run) -> tuple[list[Pair], l
         f"{count(len(pairs), 'pair')} to train on, {len(held_out_pairs):,} held out. "
         f'"{rule.capitalize()}" scores {sum(scores) / len(scores):.0%}.'
     )
-    return pairs, held_out_pairs
+    return Pairs(pairs, held_out_pairs, check_pairs)
 
 
 def make_own_pairs(
-    model: Model, reward: Scorer | None, run: Run
-) -> tuple[list[Record], list[Record]]:
-    """Pairs for some training prompts and some held-out ones."""
+    model: Model, reward: Scorer | None, parts: list[list[Record]], run: Run
+) -> list[list[Record]]:
+    """Pairs for some of the prompts in each of those three parts."""
     settings, template = run.settings, run.template
     source, wanted = settings.pairs_from, settings.num_pairs
     if settings.max_steps:  # no more than the run will reach
         wanted = min(wanted, settings.max_steps * run.items_per_step)
-    train = pick_prompts(run.train_rows, wanted, settings.seed)
-    held_out = pick_prompts(run.held_out_rows, (wanted + 1) // 2, settings.seed)
+    train = pick_prompts(parts[0], wanted, settings.seed)
+    held_out = pick_prompts(parts[1], (wanted + 1) // 2, settings.seed)
     held_out = held_out[: (wanted + 3) // 4] if source == "reward" else held_out
 
     def sample() -> Sides:
@@ -221,16 +252,14 @@ def make_own_pairs(
         seeds = draw_seeds(settings.seed, settings.num_samples)
         sampler = Sampler(model, template, settings.max_new_tokens, seeds)
         with run.autocast():
-            return SOURCES[source](sampler, train + held_out, reward)
+            return SOURCES[source](sampler, train + held_out + parts[2], reward)
 
-    sides = run.remember("pairs", sample)
-    parts = [(train, sides[: len(train)]), (held_out, sides[len(train) :])]
+    sides = iter(run.remember(f"pairs, {run.rows_left_out} rows left out", sample))
+    made = [(rows, [next(sides) for _ in rows]) for rows in (train, held_out, parts[2])]
     if reward:  # equal sides then mean that nothing scored higher
-        if problem := too_few_pairs(*parts[0], template, reward):
-            raise UserError(problem)
-        report_yield(*parts[0], template, reward)
-        parts = [without_ties(*part) for part in parts]
-    return as_pairs(*parts[0], template), as_pairs(*parts[1], template)
+        check_yield(*made[0], template, reward)
+        made = [without_ties(*part) for part in made]
+    return [as_pairs(*part, template) for part in made]
 
 
 def pick_prompts(records: list[Record], wanted: int, seed: int) -> list[Record]:
@@ -240,11 +269,10 @@ def pick_prompts(records: list[Record], wanted: int, seed: int) -> list[Record]:
 
 def as_pairs(records: Sequence[Record], sides: Sides, template: Template) -> list[Record]:
     """A pair keeps its ids: encoding the text again may give other tokens than were sampled."""
-    prompts = [record.prompt for record in records]
-    pairs = [
-        Record(p, template.decode_reply(c, p), template.decode_reply(r, p), ids=(c, r))
-        for p, (c, r) in zip(prompts, sides, strict=True)
-    ]
+    pairs = []
+    for record, ids in zip(records, sides, strict=True):
+        chosen, rejected = (template.decode_reply(side, record.prompt) for side in ids)
+        pairs.append(replace(record, reply=chosen, rejected=rejected, ids=(ids[0], ids[1])))
     filled = [pair for pair in pairs if pair.reply.strip() and (pair.rejected or "").strip()]
     if len(filled) < len(pairs):
         warn(f"left out {count(len(pairs) - len(filled), 'sampled pair')} with an empty reply.")
@@ -252,7 +280,7 @@ def as_pairs(records: Sequence[Record], sides: Sides, template: Template) -> lis
 
 
 def make_pair(record: Record, template: Template, max_length: int) -> tuple[Pair, bool]:
-    """Two examples with the very same prompt ids, and whether anything had to be cut."""
+    """Two examples with the very same prompt ids, and whether a reply had to be cut."""
     prompt = template.encode_prompt(record.prompt)
     texts, saved_ids = (record.reply, record.rejected or ""), record.ids or ([], [])
     sides = [
@@ -261,10 +289,7 @@ def make_pair(record: Record, template: Template, max_length: int) -> tuple[Pair
         else template.encode_reply(text, record.prompt)
         for text, ids in zip(texts, saved_ids, strict=True)
     ]
-    longest = max(map(len, sides))
-    was_cut = len(prompt) + longest > max_length
-    kept = int(prompt[0] == template.bos)  # a BOS token stays
-    prompt = prompt[:kept] + prompt[prompt_overflow(len(prompt), longest, max_length) + kept :]
+    was_cut = len(prompt) + max(map(len, sides)) > max_length
     chosen, rejected = (
         make_example((prompt + side)[:max_length], ([IGNORE] * len(prompt) + side)[:max_length])
         for side in sides
@@ -279,7 +304,7 @@ def build_pairs(
     made = [make_pair(record, template, max_length) for record in records]
     pairs = [pair for pair, _ in made if pair.chosen != pair.rejected]
     if cut := sum(was_cut for _, was_cut in made):
-        warn(f"cut {count(cut, noun)} to --max-length {max_length}.")
+        warn(f"in {count(cut, noun)}, a reply is cut at {max_length:,} tokens.")
     if equal := len(made) - len(pairs):
         warn(f"left out {count(equal, noun)} with equal sides{' (after any cut)' * bool(cut)}.")
     return pairs
@@ -299,7 +324,7 @@ def create_preference_pairs(
     prompts: Sequence[str],
     num_pairs: int = 20,
     *,
-    max_new_tokens: int = PairSettings.max_new_tokens,
+    max_new_tokens: int = 64,
     seed: int | None = None,
 ) -> list[dict[str, str]]:
     """Temperature pairs for prompts that are already formatted, going round them if they are few.

@@ -22,14 +22,14 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor
 
 from data_loader import make_batch, plan_steps
-from dpo_pairs import Pair, PairSettings, collect_pairs
+from dpo_pairs import Pair, Pairs, PairSettings, collect_pairs
 from dpo_pairs import create_preference_pairs as create_preference_pairs  # for your own code
 from rewards import REWARDS
 from support.cli import from_keywords, run_script
 from support.commands import command
-from support.console import say, warn
+from support.console import say
 from support.errors import UserError
-from support.evaluation.scoring import load_reward
+from support.evaluation.scoring import Scorer, load_reward, shipped_reward
 from support.lm.models import Model
 from support.rows.pair_files import check_pairs
 from support.rows.records import IGNORE, Record
@@ -37,15 +37,13 @@ from support.run.batches import MicroBatch
 from support.run.data import load_data
 from support.run.run import Metrics, Run
 from support.settings import DPO_DIR, SFT_DIR
-from utils import compute_token_log_probs, create_optimizer
+from utils import compute_token_log_probs, create_optimizer, self_check
 
 LossFunction = Callable[..., tuple[Tensor, Tensor, Tensor]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class DPOSettings(PairSettings):
-    model: str = str(SFT_DIR)
-    """The model to start from, which is also the reference."""
     output_dir: Path = DPO_DIR
     """Where the trained model goes."""
     epochs: PositiveFloat | None = None
@@ -146,22 +144,25 @@ def recorded_log_probs(pairs: Sequence[Pair]) -> Tensor:
     return torch.tensor([pair.reference_logps for pair in pairs]).T
 
 
-def training_loop(policy: Model, pairs: list[Pair], held_out: list[Pair], run: Run) -> None:
+def training_loop(policy: Model, pairs: Pairs, reward: Scorer | None, run: Run) -> None:
     settings = run.settings
     steps = plan_steps(
-        pairs, run.items_per_step, settings.epochs, settings.max_steps, settings.seed
+        pairs.train, run.items_per_step, settings.epochs, settings.max_steps, settings.seed
     )
     optimizer, scheduler = create_optimizer(policy, len(steps), **settings.optimizer_options)
     policy, optimizer = run.prepare(policy, optimizer, scheduler)
-    record_reference(policy, steps, held_out, run)
+    record_reference(policy, steps, [pairs.held_out, pairs.set_aside], run)
     variant = choose_variant(settings.loss, settings.label_smoothing, settings.length_normalize)
     loss_of = partial(
         batch_loss, beta=settings.beta, sft_weight=settings.sft_weight, variant=variant
     )
 
     def validate(model: Model = policy) -> dict[str, float]:
-        """The same metrics on pairs whose prompts the model never trains on."""
-        return run.mean_metrics(partial(loss_of, model), held_out)
+        """The same metrics on pairs that the model never trains on, and the run's own check."""
+        check = self_check(reward, run)
+        if pairs.set_aside:  # with no reward, the check goes by the loss
+            check["check_loss"] = run.mean_metrics(partial(loss_of, model), pairs.set_aside)["loss"]
+        return run.mean_metrics(partial(loss_of, model), pairs.held_out) | check
 
     run.validate_before_training(partial(validate, None))
     for step, step_pairs in run.steps(steps):  # from step 1, or from where --resume left off
@@ -178,28 +179,31 @@ def training_loop(policy: Model, pairs: list[Pair], held_out: list[Pair], run: R
         run.validate_and_save_if_due(step, validate)
 
 
-def record_reference(model: Model, steps: list[list[Pair]], held_out: list[Pair], run: Run) -> None:
+def record_reference(
+    model: Model, steps: list[list[Pair]], others: list[list[Pair]], run: Run
+) -> None:
     """Before its first step the policy is the reference. So score each pair now, once, and no
     second model is needed."""
     # In the order of training, since in bf16 a pair's score depends a little on its neighbours.
-    pairs = list(dict.fromkeys(chain(*steps)))
+    parts = [list(dict.fromkeys(chain(*steps))), *others]
 
     def score(some: list[Pair]) -> list[list[float]]:
         return run.map(lambda batch: reply_log_probs(model, batch).T.tolist(), some, "Reference")
 
-    # Kept in every save, since a resumed policy is no longer the reference.
-    scores = run.remember("reference", lambda: score(pairs) + score(held_out))
-    for pair, logps in zip(pairs + held_out, scores, strict=True):
+    # Kept in every save, so that --resume need not score them again.
+    scores = run.remember("reference", lambda: [*chain(*map(score, parts))])
+    for pair, logps in zip(chain(*parts), scores, strict=True):
         pair.reference_logps = logps
 
 
 def train(settings: DPOSettings) -> Model:
-    reward = load_reward(settings.reward, REWARDS, settings)
-    settings = replace(settings, reward=reward.name if settings.reward else None)
+    reward = load_reward(settings.reward, REWARDS, settings) if settings.reward else None
+    settings = replace(settings, reward=reward.name if reward else None)
     needs_reply = settings.pairs_from == "data"
     data = load_data(settings, settings.model, keep_template=True, needs_reply=needs_reply)
     check_pairs(data.train + data.held_out, may_mix=bool(settings.pairs_from or settings.reward))
-    reward.check_answers(data.train + data.held_out)
+    if reward := reward or shipped_reward(data.settings.reward, REWARDS):
+        reward.check_answers(data.train + data.held_out)
     with Run(
         "dpo",
         data,
@@ -207,25 +211,18 @@ def train(settings: DPOSettings) -> Model:
         plot="reward_margin.png",
         files=("pairs.jsonl", "held_out_pairs.jsonl"),
         has_reference=True,
-        reward_file=reward.fingerprint,
+        reward_file=reward and reward.fingerprint,
     ) as run:
         if run.is_finished:
             return run.finished_model()
         # Dropout stays off: with it, the policy would differ from the reference by mere chance.
         policy = run.load_model()
-        pairs, held_out = collect_pairs(policy, reward, run)
-        training_loop(policy, pairs, held_out, run)
-        policy = run.finish(trained_on=[pair.record for pair in pairs])
-    if held_out:  # the loss and the accuracy would not show this
-        before, after = (run.metrics_at(step)["val_chosen_logp"] for step in (0, None))
-        if after < 2 * before:
-            warn(
-                f"the held-out chosen_logp has sunk from {before:.0f} to {after:.0f}, so the model "
-                "may have collapsed. Lower --learning-rate."
-            )
+        pairs = collect_pairs(policy, reward, run)
+        training_loop(policy, pairs, reward, run)
+        policy = run.finish(trained_on=[pair.record for pair in pairs.train])
     usual = (Path(settings.model), settings.output_dir) == (SFT_DIR, DPO_DIR)
     elsewhere = [] if usual else ["--models", settings.model, settings.output_dir]
-    own_reward = ["--reward", reward.name] if reward.fingerprint else []
+    own_reward = ["--reward", reward.name] if reward and reward.fingerprint else []
     say(f"Next: {command('evaluate.py', *elsewhere, *own_reward)}")
     return policy
 

@@ -22,30 +22,36 @@ from data_loader import make_batch, make_example, plan_steps
 from rewards import REWARDS
 from support.cli import from_keywords, run_script
 from support.commands import command
-from support.console import count, say, warn
-from support.evaluation.scoring import Scorer, load_reward
+from support.console import say
+from support.errors import UserError
+from support.evaluation.scoring import Scorer, load_reward, shipped_reward
 from support.lm.models import Model, load_model
 from support.rows.pair_files import check_pairs
+from support.rows.reading import is_shipped
 from support.rows.records import IGNORE, Record
 from support.run.data import load_data
 from support.run.groups import Group, GroupReport, group_metrics
 from support.run.run import Metrics, Run
-from support.settings import GRPO_DIR, SFT_DIR, RewardName, TrainSettings, TwoOrMore
-from utils import Sampling, compute_token_log_probs, create_optimizer, sample_groups
+from support.settings import GRPO_DIR, PolicySettings, RewardName, TwoOrMore
+from utils import (
+    Sampling,
+    compute_token_log_probs,
+    create_optimizer,
+    greedy_metrics,
+    sample_groups,
+    self_check,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class GRPOSettings(TrainSettings):
-    model: str = str(SFT_DIR)
-    """The model to start from, which is also the reference."""
+class GRPOSettings(PolicySettings):
     output_dir: Path = GRPO_DIR
     """Where the trained model goes."""
-    reward: RewardName = "one-sentence"
-    """What a good reply is: a name in rewards.py, FILE.py:FUNCTION, or a reward model's folder."""
+    reward: RewardName | None = None
+    """What a good reply is: a name in rewards.py, FILE.py:FUNCTION, or a reward model's folder. By
+    default one-sentence, but only for the shipped data."""
     group_size: TwoOrMore = 8
     """Replies to sample for each prompt."""
-    max_new_tokens: PositiveInt = 48
-    """Cut a reply off after this many tokens. It can take half of --max-length at most."""
     epochs: PositiveFloat | None = None
     """Passes over the prompts, in place of --max-steps."""
     max_steps: PositiveInt | None = None
@@ -68,7 +74,12 @@ class GRPOSettings(TrainSettings):
     """In those steps, stop pushing a token once its probability has moved by this share."""
 
     def dependent_defaults(self, rows: Sequence[Record]) -> dict[str, Any]:
-        return {"max_steps": None if self.epochs else 20, "learning_rate": self.rate_for_lora(1e-5)}
+        return super().dependent_defaults(rows) | {
+            "reward": "one-sentence" if all(map(is_shipped, self.data)) else None,
+            "epochs": None,
+            "max_steps": None if self.epochs else 20,
+            "learning_rate": self.rate_for_lora(1e-5),
+        }
 
 
 def group_advantages(rewards: Tensor) -> Tensor:
@@ -128,7 +139,10 @@ def training_loop(policy: Model, reward: Scorer, run: Run) -> None:
 
     def validate() -> dict[str, float]:
         """This loss says nothing about progress, so we score replies to held-out prompts."""
-        return greedy_metrics(run.held_out_rows, reward, run)
+        some = sorted(run.held_out_rows, key=lambda row: row.key[::-1])[:100]
+        with run.autocast():
+            metrics = greedy_metrics(run.model, run.template, some, reward, settings.max_new_tokens)
+        return metrics | self_check(reward, run)
 
     run.validate_before_training(validate)
     for step, prompts in run.steps(steps):  # from step 1, or from where --resume left off
@@ -156,6 +170,11 @@ def groups_for_step(
     """The policy gradient holds only for replies that follow the policy's own distribution. So
     they are sampled afresh, at temperature 1 and with no top-k."""
     settings = run.settings
+    sampling = Sampling(max_new_tokens=settings.max_new_tokens, temperature=1.0)
+
+    def answer(seeded: list[tuple[Record, list[int]]]) -> list[Group]:
+        rows, seeds = zip(*seeded, strict=True)
+        return sample_groups(run.model, run.template, rows, reward, sampling, seeds)
 
     def sample() -> list[dict[str, Any]]:
         # Each reply has its own seed. So it is the same after --resume, and with any --batch-size.
@@ -163,7 +182,7 @@ def groups_for_step(
         seeded = [
             (row, [draws.getrandbits(32) for _ in range(settings.group_size)]) for row in prompts
         ]
-        groups = run.map(lambda some: answer(some, 1.0, reward, run), seeded)
+        groups = run.map(answer, seeded)
         record_log_probs(groups, reference, run)
         return [asdict(group) for group in groups]
 
@@ -171,40 +190,16 @@ def groups_for_step(
     return [Group(**fields) for fields in run.remember("groups", sample, afresh=is_due)]
 
 
-def answer(
-    seeded: Sequence[tuple[Record, list[int]]], temperature: float, reward: Scorer, run: Run
-) -> list[Group]:
-    records, seeds = zip(*seeded, strict=True)
-    max_length = run.settings.max_length
-    room = min(run.settings.max_new_tokens, max_length // 2)
-    sampling = Sampling(max_new_tokens=room, temperature=temperature)
-    return sample_groups(run.model, run.template, records, reward, sampling, seeds, max_length)
-
-
-def greedy_metrics(held_out: list[Record], reward: Scorer, run: Run) -> dict[str, float]:
-    """How the greedy replies to at most 100 of the prompts do."""
-    if not (records := sorted(held_out, key=lambda record: record.key[::-1])[:100]):
-        return {}
-    with run.autocast():
-        metrics = group_metrics(answer([(row, [0]) for row in records], 0.0, reward, run))
-    return {name: metrics[name] for name in ("reward", "length", "stops")}
-
-
-def report_cuts(run: Run) -> None:
-    max_length, asked = run.settings.max_length, run.settings.max_new_tokens
-    room, limit = min(asked, max_length // 2), f"--max-length {max_length}"
-    if room < asked:
-        warn(f"{limit} leaves a reply {room} tokens. Raise it for longer ones.")
-    prompts = (run.template.encode_prompt(row.prompt) for row in run.train_rows + run.held_out_rows)
-    if cut := sum(len(ids) > max_length - room for ids in prompts):
-        warn(f"{limit} cuts the start off {count(cut, 'prompt')}, to leave room for the reply.")
-
-
 def train(settings: GRPOSettings) -> Model:
-    reward = load_reward(settings.reward, REWARDS, settings)
-    settings = replace(settings, reward=reward.name)
+    reward = load_reward(settings.reward, REWARDS, settings) if settings.reward else None
+    settings = replace(settings, reward=reward.name if reward else None)
     data = load_data(settings, settings.model, keep_template=True, needs_reply=False)
     check_pairs(data.train + data.held_out, may_mix=True)
+    if not (reward := reward or shipped_reward(data.settings.reward, REWARDS)):
+        raise UserError(
+            "GRPO needs to know what a good reply to this data is. Pass --reward with "
+            f"FILE.py:FUNCTION, a reward model's folder, or one of {', '.join(REWARDS)}."
+        )
     reward.check_answers(data.train + data.held_out)
     with Run(
         "grpo",
@@ -217,7 +212,6 @@ def train(settings: GRPOSettings) -> Model:
     ) as run:
         if run.is_finished:
             return run.finished_model()
-        report_cuts(run)
         # Dropout stays off, so the policy that learns is the very one that was sampled.
         training_loop(run.load_model(), reward, run)
         policy = run.finish(trained_on=run.train_rows)

@@ -125,7 +125,7 @@ def train(settings: RewardSettings) -> Model:
     if held_out:
         longer, shorter = length_baselines(held_out).values()
         say(
-            f"It ranks {run.metrics_at()['val_accuracy']:.1%} of "
+            f"It ranks {run.final_metrics()['val_accuracy']:.1%} of "
             f'{count(len(held_out), "held-out pair")} correctly. "Pick the longer" scores '
             f'{longer:.1%}, and "pick the shorter" {shorter:.1%}.'
         )

@@ -38,6 +38,7 @@ EXPONENTS = 0.02, 2.0  # the range that the fit searches
 class ScalingSettings(DataSettings, MachineSettings):
     max_length: ClassVar[None] = None  # type: ignore[misc]
     template: ClassVar[None] = None  # type: ignore[misc]
+    split_by: ClassVar[None] = None  # type: ignore[misc]
     system: ClassVar[None] = None  # type: ignore[misc]
     template_completions: ClassVar[None] = None  # type: ignore[misc]
 

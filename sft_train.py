@@ -64,7 +64,7 @@ def show_sample(run: Run) -> None:
     """A falling loss can hide a broken model. A reply cannot."""
     if run.is_sharded:  # no process holds enough of the model to generate alone
         return
-    template, sampling = run.template, Sampling(max_new_tokens=48)
+    template, sampling = run.template, Sampling(max_new_tokens=run.reply_limit or 48)
     prompt = sample_prompt((run.held_out_rows or run.train_rows)[0], template, run.settings)
     with run.autocast():
         [reply] = generate_replies(run.model, template, [prompt], sampling)

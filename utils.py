@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from statistics import fmean
 from typing import Annotated
 
 import torch
@@ -19,6 +20,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from support.console import counting
 from support.evaluation.scoring import Scorer
+from support.evaluation.text_metrics import same_text
 from support.fast.output_layer import fits_in_memory, packed_log_probs, packed_logits
 from support.fast.packing import can_pack
 from support.lm.decoding import (
@@ -34,6 +36,7 @@ from support.lm.templates import Template
 from support.lm.tokenizer import Tokenizer, as_tokenizer, read_tokenizer
 from support.rows.records import IGNORE, Prompt, Record, prompt_text
 from support.run.groups import Group
+from support.run.run import Run
 from support.settings import GPT2, Checked, Schedule
 
 
@@ -92,7 +95,10 @@ class Sampling(Checked):
     """Draw from the likeliest tokens that together have this probability."""
 
     def fit_prompt(self, ids: list[int], context: int, bos: int | None = None) -> list[int]:
-        """Drop a long prompt's start, to leave room for max_new_tokens or half the context."""
+        """A prompt stays whole, and its reply ends where the context does. Only one that leaves no
+        room at all loses its start, to make room for max_new_tokens or half the context."""
+        if len(ids) < context:
+            return ids
         kept = ids[-(context - min(self.max_new_tokens, context // 2)) :]
         return [ids[0], *kept[1:]] if ids[:1] == [bos] else kept  # a BOS token stays
 
@@ -198,11 +204,9 @@ def sample_groups(
     reward: Scorer,
     sampling: Sampling,
     seeds: Sequence[Sequence[int]],
-    max_length: int,
 ) -> list[Group]:
     """A group of scored replies to each record's prompt: one reply for each of its seeds."""
     prompts = [template.encode_prompt(record.prompt) for record in records]
-    prompts = [sampling.fit_prompt(ids, max_length, template.bos) for ids in prompts]
     rows = [prompt for prompt, own in zip(prompts, seeds, strict=True) for _ in own]
     replies: list[list[int]] = [[] for _ in rows]
     entropies: list[list[float]] = [[] for _ in rows]
@@ -215,17 +219,45 @@ def sample_groups(
     for record, prompt, own_seeds in zip(records, prompts, seeds, strict=True):
         own = slice(start, start := start + len(own_seeds))
         texts = [template.decode_reply(reply, record.prompt) for reply in replies[own]]
+        stops = [template.has_stopped(reply) for reply in replies[own]]
         group = Group(
             prompt=prompt,
             replies=replies[own],
-            rewards=reward.of_each(record, texts),
+            rewards=reward.of_each(record, texts, stops),
             question=prompt_text(record.prompt),
             texts=texts,
-            stops=[template.has_stopped(reply) for reply in replies[own]],
+            stops=stops,
             entropy=sum(chain(*entropies[own])),
         )
         groups.append(group)
     return groups
+
+
+def greedy_metrics(
+    model: Model, template: Template, records: Sequence[Record], reward: Scorer | None, room: int
+) -> dict[str, float]:
+    """How the model's greedy replies do, with `room` tokens for each."""
+    prompts = [record.prompt for record in records]
+    replies = generate_replies(model, template, prompts, Sampling(max_new_tokens=room))
+    texts = list(map(template.decode_reply, replies, prompts))
+    stops = list(map(template.has_stopped, replies))
+    rows = list(zip(records, texts, stops, strict=True))
+    metrics: dict[str, Sequence[float]] = {
+        "reward": [reward(record, text, ended) for record, text, ended in rows] if reward else [],
+        "length": [len(reply) - ended for reply, ended in zip(replies, stops, strict=True)],
+        "stops": stops,
+        "exact_match": [ended and same_text(text, r.reply) for r, text, ended in rows if r.reply],
+    }
+    return {name: fmean(values) for name, values in metrics.items() if values}
+
+
+def self_check(reward: Scorer | None, run: Run) -> dict[str, float]:
+    """Those metrics on the training prompts that the run has set aside, by which it chooses the
+    weights to keep. A falling loss, and even a rising reward, can hide a model that got worse."""
+    room = run.settings.max_new_tokens
+    with run.autocast():
+        metrics = greedy_metrics(run.model, run.template, run.check_rows, reward, room)
+    return {f"check_{name}": value for name, value in metrics.items()}
 
 
 def generate_text(

@@ -120,17 +120,22 @@ class DataSettings(Checked):
     ignore_keys: tuple[str, ...] = ()
     """Keys to pass over, such as a "label" or "weight" that says nothing about what to learn."""
     system: str | None = None
-    """The system prompt for rows that have none. By default as the model was trained."""
+    """The system prompt for rows that have none. By default the one that all rows share, else as
+    the model was trained."""
     max_length: TwoOrMore | None = None
-    """Most tokens in an example. By default as the model was trained, else 256."""
+    """Most tokens in an example. A reply that goes beyond it is cut. By default rows are whole, up
+    to the model's context."""
     template: TemplateName | None = None
     """How turns become text. By default the model's, else chatml for several turns, else
     instruction."""
     template_completions: bool | None = None
-    """Whether prompt/completion rows get the template too. By default if you pass --template, or
-    if they did when the model was trained."""
+    """Whether prompt/completion rows get the template too. By default as the model was
+    trained: on a chat model they do, and on a base model only if you pass --template."""
     val_fraction: Share | None = None
     """Share of prompts to hold out; 0 trains on all. By default as the model was, else 0.1."""
+    split_by: Literal["prompt", "opening"] | None = None
+    """Which rows stay on one side: those that ask the same (prompt), or all that share a system
+    prompt and a first turn (opening). By default as the model was trained, else prompt."""
     val_data: Path | None = None
     """Hold out this file instead of a share of --data."""
 
@@ -217,6 +222,29 @@ class TrainSettings(DataSettings, MachineSettings):
     def rate_for_lora(self, rate: float) -> float:
         """Adapters start from zero, and need ten times the rate of a whole model."""
         return rate * (10 if self.lora_rank else 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicySettings(TrainSettings):
+    """What the methods share that move an SFT model further."""
+
+    model: str = str(SFT_DIR)
+    """The model to start from, which is also the reference."""
+    max_new_tokens: PositiveInt | None = None
+    """Cut a reply off after this many tokens. By default the data's longest answer, with room to
+    spare."""
+    check_prompts: NonNegativeInt | None = None
+    """Training prompts to set aside, on which the run checks itself and keeps its best weights. 0
+    keeps the last. By default a fifth of them, 48 at most, or 0 with --keep-best."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.keep_best and self.check_prompts:
+            raise UserError("--keep-best and --check-prompts both choose the weights. Pass one.")
+
+    def dependent_defaults(self, rows: Sequence[Any]) -> dict[str, Any]:
+        fifth = 0 if self.keep_best else len({row.key for row in rows}) // 5
+        return super().dependent_defaults(rows) | {"check_prompts": min(fifth, 48)}
 
 
 def _require(flag: str, package: str | None) -> None:

@@ -23,7 +23,7 @@ from support.rows.reading import PROJECT, DataFile, read_data_file
 from support.rows.records import DEMO_PROMPTS, Prompt, Record, ask, with_system
 from support.rows.sources import full_path
 from support.run.checkpoint import open_checkpoint
-from support.run.data import MAX_LENGTH, check_characters
+from support.run.data import check_characters
 from support.run.inheriting import for_another_file, inherit
 from support.run.run_file import RunFile, read_run
 from support.settings import SFT_DIR, STAGES, DataSettings, MachineSettings, RewardName
@@ -151,7 +151,7 @@ def choose_lineup(
             template = shared if is_plain else default_template(read_tokenizer(name))
         opened = open_checkpoint(name, template)
         check_characters(file.path, rows, opened.template.tokenizer)
-        max_length = min(settings.max_length or MAX_LENGTH, opened.context)
+        max_length = min(settings.max_length or opened.context, opened.context)
         return Entrant(label, name, run, opened.template, max_length)
 
     entrants = [enter(label, name) for label, name in names.items()]

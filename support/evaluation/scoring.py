@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from support.console import count, excerpt, say, warn
+from support.console import count, excerpt, say
 from support.errors import UserError, first_line
 from support.evaluation.learned_reward import LearnedReward
 from support.lm.hub import weights_fingerprint
@@ -31,11 +31,28 @@ class Scorer:
     fingerprint: str | None = None  # of the file or the weights that it came from
     needs_answer: bool = False
 
-    def __call__(self, record: Record, reply: str) -> float:
-        """The reward of a reply to the record's prompt."""
-        return self.of_each(record, [reply])[0]
+    @property
+    def only_the_answer(self) -> bool:
+        """Whether no reply but the row's own answer gets full marks."""
+        return self.needs_answer and self.name != "final-number"
 
-    def of_each(self, record: Record, replies: Sequence[str]) -> list[float]:
+    def __call__(self, record: Record, reply: str, stops: bool = True) -> float:
+        """The reward of a reply to the record's prompt."""
+        return self.of_each(record, [reply], [stops])[0]
+
+    def of_each(
+        self, record: Record, replies: Sequence[str], stops: Sequence[bool] = ()
+    ) -> list[float]:
+        """A reply that was cut off never comes out ahead of one that ended. It gets 0, or the
+        lowest score if that is lower. A reward with no known range only ranks replies, so where
+        none of them ended, its scores stand."""
+        scores = self._scores(record, replies)
+        if all(stops) or not (any(stops) or math.isfinite(self.full_marks)):
+            return scores
+        floor = min(0.0, *scores)
+        return [score if ended else floor for score, ended in zip(scores, stops, strict=True)]
+
+    def _scores(self, record: Record, replies: Sequence[str]) -> list[float]:
         self.check_answers([record])
         if isinstance(self.function, LearnedReward):
             values = self.function.scores(record.prompt, replies)
@@ -108,6 +125,17 @@ def load_reward(
     return _checked(Scorer(str(wanted), found, fingerprint=digest))
 
 
+def shipped_reward(name: str | None, shipped: Mapping[str, Any]) -> Scorer | None:
+    """For a default, which a stored run may supply. Only a command may have a file run."""
+    return load_reward(name, shipped) if name in list(shipped) else None
+
+
+def has_exact_answers(records: Sequence[Record]) -> bool:
+    """Whether most answers are JSON or a few words, so that a reply is either right or wrong."""
+    exact = (len(r.reply.split()) <= 4 or r.reply.lstrip()[0] in "{[" for r in records)
+    return all(record.reply.strip() for record in records) and sum(exact) >= 0.8 * len(records)
+
+
 def _run(path: Path) -> dict[str, Any]:
     sys.path.append(str(path.resolve().parent))  # it may import the files beside it
     try:
@@ -135,35 +163,28 @@ def without_ties(records: list[Record], sides: _Sides) -> tuple[list[Record], _S
     return [records[row] for row in kept], [sides[row] for row in kept]
 
 
-def too_few_pairs(records: list[Record], sides: _Sides, template: Template, reward: Scorer) -> str:
-    """Why and what to try, unless 8 prompts or a tenth of them have a pair."""
+def check_yield(records: list[Record], sides: _Sides, template: Template, reward: Scorer) -> None:
+    """Stops the run, unless 8 prompts or a tenth of them have a pair."""
     differing = without_ties(records, sides)[1]
     found = sum(all(template.decode_reply(ids).strip() for ids in pair) for pair in differing)
     if found >= min(8, len(records) / 10):
-        return ""
+        say(f"By {reward.name}, {found} of the {len(records)} prompts got a better reply.")
+        return
     full = _with_full_marks(records, sides, template, reward)
-    problem = f"{reward.name} gave {count(found, 'pair')} from {count(len(records), 'prompt')}"
-    if full >= len(records) - full - found:
-        return (
-            f"The reward {problem}, since the model already gets full marks on {full:,}. Give it "
-            "harder prompts as --data, or raise --num-pairs."
-        )
-    return (
-        f"The reward {problem}: for {len(records) - full - found:,}, no sample scored higher than "
-        "another reply. Raise --num-samples or --max-new-tokens, use a reward with partial credit "
-        "such as rouge-l, or choose the data's own answers with --pairs-from data."
+    if full < len(records) - full - found:
+        cause = f"for {len(records) - full - found:,}, no reply scored higher than another"
+        remedy = "Raise --num-samples, or use a --reward that gives partial credit."
+    else:
+        cause = f"the model already gets full marks on {full:,}"
+        remedy = "Give it harder prompts as --data, or raise --num-pairs."
+    if not reward.needs_answer and all(record.reply for record in records):
+        towards = "exact-match" if has_exact_answers(records) else "rouge-l"
+        remedy = f"To teach it the rows' own answers, run this with --reward {towards}."
+    raise UserError(
+        f"There is nothing to learn by the reward {reward.name}. It gave {count(found, 'pair')} "
+        f"from {count(len(records), 'prompt')}, since {cause}. Nothing was written, and the model "
+        f"is as it was. {remedy}"
     )
-
-
-def report_yield(records: list[Record], sides: _Sides, template: Template, reward: Scorer) -> None:
-    found = len(without_ties(records, sides)[0])
-    say(f"By {reward.name}, {found} of the {len(records)} prompts got a better reply.")
-    lacking = len(records) - _with_full_marks(records, sides, template, reward)
-    if math.isfinite(reward.full_marks) and found < lacking / 2:
-        warn(
-            f"{lacking - found} more lack full marks, but no sample did better. Pairs for only the "
-            "easy faults can make a model worse. If the data's answers are right, try SFT on them."
-        )
 
 
 def _with_full_marks(
@@ -173,6 +194,7 @@ def _with_full_marks(
     if reward.full_marks == math.inf:
         return 0
     return sum(
-        reward(record, template.decode_reply(rejected, record.prompt)) >= reward.full_marks
-        for record, (_, rejected) in zip(records, sides, strict=True)
+        reward(record, template.decode_reply(ids, record.prompt), template.has_stopped(ids))
+        >= reward.full_marks
+        for record, (_, ids) in zip(records, sides, strict=True)
     )

@@ -103,6 +103,7 @@ class Template:
         self.end_ids = self._encode(self._end_parts) or [tokenizer.eot_token]
         self.closing_ids = self._encode(after[size:])  # after the last reply; not learned
         stops = [self.end_ids[-1], tokenizer.eot_token, tokenizer.controls.get(CHATML_MARKERS[1])]
+        stops += tokenizer.end_tokens
         self.stop_ids = [token for token in dict.fromkeys(stops) if token is not None]
         written_stops = self.stop_ids if self._end_parts else []
         self.rich = RichWriter(tokenizer, written_stops) if name == "model" else None

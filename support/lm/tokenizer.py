@@ -27,6 +27,8 @@ class Tokenizer:
         self.hf: Any = None
         self.start_ids: list[int] = []  # what the model expects before any text
         self.characters: frozenset[str] = frozenset()  # if each token is one character
+        self.context = 1024  # of its model, which for a plain encoding is GPT-2
+        self.end_tokens: list[int] = []  # all at which that model stops
         if isinstance(source, tiktoken.Encoding):
             self.encoding = source
             self.eot_token: int = source.eot_token
@@ -38,6 +40,8 @@ class Tokenizer:
         self.hf = source
         self.eot_token = source.eos_token_id
         self.n_vocab = len(source)
+        self.context = source.model_max_length
+        self.end_tokens = [i for i in _end_tokens(Path(source.name_or_path)) if i < self.n_vocab]
         added = source.added_tokens_decoder
         self.controls = {token.content: i for i, token in added.items() if token.special}
         if source.encode("a")[0] != source.encode("a", add_special_tokens=False)[0]:
@@ -187,6 +191,22 @@ def character_tokenizer(characters: set[str]) -> Tokenizer:
     source = tokenizers.Tokenizer(model)
     source.decoder = tokenizers.decoders.Fuse()
     return Tokenizer(PreTrainedTokenizerFast(tokenizer_object=source, eos_token=end, pad_token=end))
+
+
+def _end_tokens(folder: Path) -> list[int]:
+    """A tokenizer names one, but its model's generation config may name several."""
+    from transformers import GenerationConfig
+
+    if not (folder.name and (folder / "generation_config.json").is_file()):
+        return []
+    try:
+        found = GenerationConfig.from_pretrained(folder).eos_token_id
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{folder / 'generation_config.json'} does not load ({first_line(error)}). Mend it, or "
+            "delete it."
+        ) from None
+    return [found] if isinstance(found, int) else found or []
 
 
 def _load(folder: str | Path) -> Any:

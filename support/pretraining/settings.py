@@ -70,6 +70,7 @@ class TextSettings(TrainSettings):
         steps, windows, rate = (60, 128, 1e-4) if self.model else (2000, 2048, from_scratch)
         return sizes | {
             "data": SHIPPED_DATA,
+            "split_by": "prompt",
             "max_steps": None if self.epochs else steps,
             "learning_rate": rate,
             "eval_windows": windows,

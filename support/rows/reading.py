@@ -18,6 +18,7 @@ from support.rows.meanings import CategoryError, unseen_input
 from support.rows.names import QUESTION, REPLY, plain_key
 from support.rows.records import Prompt, Record, ask, with_system
 from support.rows.sources import Part, open_parts
+from support.rows.split_keys import with_split_keys
 from support.settings import DataSettings
 
 PROJECT = Path(__file__).resolve().parents[2]
@@ -156,7 +157,7 @@ class _Reading:
         if reader.is_completion and isinstance(prompt, str):
             prompt = ask(prompt) if self._has_template else prompt
             self.file.templated_completions += bool(self._has_template)
-            self.file.bare_completions += not (self._has_template or system)
+            self.file.bare_completions += not self._has_template
         return with_system(prompt, system) if system else prompt
 
     def note(self, text: str, place: str) -> None:
@@ -200,6 +201,8 @@ def read_data_file(
         # Every step must see the same rows in a file that SFT can read, faults and all.
         with suppress(UserError):
             return read_data_file(path, settings)
+    if settings.split_by != "opening":
+        file.records = with_split_keys(file.records)
     return file
 
 

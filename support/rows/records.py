@@ -3,7 +3,7 @@
 import hashlib
 import json
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
@@ -89,6 +89,10 @@ class Record:
     ids: tuple[list[int], list[int]] | None = None
     line: int = 0
     origin: str = field(default="", compare=False)  # its file, and what `line` counts there
+    # What tells its prompt from the file's others. See split_keys.py.
+    key_turns: int = field(default=1, compare=False)  # this many user turns
+    key_system: bool = field(default=True, compare=False)  # and perhaps its system prompt
+    whole_prompt: Prompt = field(default=(), compare=False)  # if old turns had to be dropped
 
     def place(self, path: Path | str) -> str:
         """Where a message should send the user."""
@@ -102,19 +106,37 @@ class Record:
 
     @property
     def key(self) -> str:
-        """A hash of the opening prompt. It decides the split, and names the row in run.json."""
+        """A hash of the prompt. It decides the split, and names the row in run.json."""
+        return self.keys(self.key_system)[0]
+
+    def keys(self, with_system: bool) -> list[str]:
+        """The key, and one more for each later question of its conversation."""
         if self.kind == "tokens" and self.ids:
-            text = str(self.ids[0][: self.first_learned] if self.first_learned > 1 else self.ids[0])
-        elif self.kind == "text":
-            text = self.reply
-        elif isinstance(self.prompt, str):
-            text = self.prompt or self.reply
-        else:
-            turns = _own_turns(self.prompt)
-            asked = next((turn for turn in turns if turn.role == "user"), None)
-            before = takewhile(lambda turn: turn.role != "user", turns)
-            text = "\n\n".join(turn.text for turn in (*before, asked) if turn) or self.reply
-        return hashlib.sha256(tidy(text).encode()).hexdigest()[:16]
+            ids = self.ids[0][: self.first_learned] if self.first_learned > 1 else self.ids[0]
+            return [_hash(str(ids))]
+        if self.kind == "text" or isinstance(self.prompt, str):
+            return [_hash(self.reply if self.kind == "text" else str(self.prompt) or self.reply)]
+        system, asked = system_and_questions(self.whole_prompt or self.prompt)
+        opening = [*(system if with_system or not asked else ()), *asked[:1]]
+        keys = [_hash("\n\n".join(opening) or self.reply)]
+        for question in asked[1:]:
+            keys.append(_hash(keys[-1] + question))
+        return keys[self.key_turns - 1 :]
+
+    def is_among(self, keys: Set[str]) -> bool:
+        """Whether a run that stored these keys met this prompt, under whichever system prompt."""
+        return not keys.isdisjoint([*self.keys(False), *self.keys(True)])
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(tidy(text).encode()).hexdigest()[:16]
+
+
+def system_and_questions(prompt: Prompt) -> tuple[list[str], list[str]]:
+    """The texts of the row's own turns before its first question, and of every question."""
+    turns = ask(prompt) if isinstance(prompt, str) else _own_turns(prompt)
+    before = takewhile(lambda turn: turn.role != "user", turns)
+    return [turn.text for turn in before], [turn.text for turn in turns if turn.role == "user"]
 
 
 def tidy(question: str) -> str:

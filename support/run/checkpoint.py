@@ -9,6 +9,7 @@ from support.lm.models import load_config
 from support.lm.templates import Template, default_template
 from support.lm.tokenizer import read_tokenizer
 from support.rows.records import Record
+from support.run.lengths import USUAL_REPLY
 from support.run.run_file import RunFile, read_run
 from support.settings import TemplateName
 
@@ -22,6 +23,11 @@ class Checkpoint:
     template: Template
     system: str | None  # the system prompt that it was trained behind
     context: int  # the most tokens that it reads
+
+    @property
+    def reply_limit(self) -> int:
+        """The default of --max-new-tokens."""
+        return (self.run and self.run.reply_limit) or USUAL_REPLY
 
 
 def open_checkpoint(

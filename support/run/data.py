@@ -1,5 +1,6 @@
 """What every step does first: fill in settings from run.json, read the data, and split it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,12 @@ from support.rows.records import DEMO_PROMPTS, Prompt, Record, ask, prompt_text,
 from support.rows.sources import full_path
 from support.run.checkpoint import open_checkpoint
 from support.run.inheriting import for_another_file, inherit
+from support.run.lengths import USUAL_REPLY, fit_rows, reply_limit
 from support.run.recipe import FREE, fingerprint
 from support.run.run_file import RunFile, read_run
 from support.run.saves import as_resumed
 from support.settings import DataSettings, TrainSettings, filled_in, unset
 
-MAX_LENGTH = 256
 VAL_FRACTION = 0.1
 
 
@@ -33,6 +34,8 @@ class Data:
     held_out: list[Record]
     fingerprint: str
     held_out_fingerprint: str  # "" if nothing is held out
+    reply_limit: int | None = None  # tokens that a reply needs, here or in an earlier run's data
+    left_out: int = 0  # rows that are too long
 
 
 def load_data(
@@ -51,7 +54,7 @@ def read_and_split(
 ) -> tuple[Data, DataFile]:
     settings, resumed = as_resumed(given) if isinstance(given, TrainSettings) else (given, {})
     parent, asked_for = read_run(model), settings.template
-    settings = inherit(settings, parent)
+    settings = inherit(settings, parent, model)
     file = read_data_file(settings.data, settings, needs_reply)
     file.describe()
     train, held_out = split_rows(file, settings, parent, needs_reply)
@@ -66,21 +69,38 @@ def read_and_split(
             f"--max-length is {settings.max_length}, but {model} reads {start.context} tokens. "
             "Lower it."
         )
-    say(f"{len(train):,} to train on, {len(held_out):,} held out. Template: {template.name}.")
-    if file.bare_completions and template.name != "none":
-        rows_of = count(file.bare_completions, "prompt/completion row")
-        warn(
-            f"the template is not applied to {rows_of}. To apply it, pass --template "
-            f"{template.name}."
-        )
-
-    usual = {
-        "max_length": min(MAX_LENGTH, start.context),
-        "template_completions": bool(file.templated_completions),
-    }
-    settings = replace(with_full_paths(settings), template=template.name)
-    settings = filled_in(settings, usual | settings.dependent_defaults(train) | resumed)
     contents = [(record.key, record.reply, record.rejected) for record in held_out]
+
+    max_length, rows_read = settings.max_length or start.context, len(file.records)
+    may_cut, keys = max_length < start.context, {record.key for record in train}
+    file.records = fit_rows(file.records, template, max_length, may_cut)
+    train = [record for record in file.records if record.key in keys]
+    if settings.val_data:
+        held_out = fit_rows(held_out, template, max_length, may_cut, "held-out row")
+    else:
+        held_out = [record for record in file.records if record.key not in keys]
+    if not train:
+        remedy = "Raise --max-length" if may_cut else "Choose a --model with a longer context"
+        raise UserError(f"No training row of {file.path} fits {max_length:,} tokens. {remedy}.")
+    say(f"{len(train):,} to train on, {len(held_out):,} held out. Template: {template.name}.")
+
+    limits = reply_limit(train + held_out, template), start.run and start.run.reply_limit
+    room = max((limit for limit in limits if limit), default=None)
+    known = given.template_completions
+    if known is None and parent:
+        known = parent.settings.get("template_completions")
+    has_completions = file.templated_completions or file.bare_completions
+    settings = replace(
+        with_full_paths(settings),
+        template=template.name,
+        template_completions=bool(file.templated_completions) if has_completions else known,
+        system=given.system or _shared_system(file.records) or settings.system,
+    )
+    usual = {"max_length": max_length, "max_new_tokens": room or USUAL_REPLY, "split_by": "prompt"}
+    settings = filled_in(settings, usual | settings.dependent_defaults(train))
+    settings = replace(
+        settings, **{name: resumed[name] for name in unset(given) if name in resumed}
+    )
     data = Data(
         settings=settings,
         defaults=chosen_defaults(given, settings),
@@ -90,8 +110,17 @@ def read_and_split(
         held_out=held_out,
         fingerprint=file.fingerprint,
         held_out_fingerprint=fingerprint(contents) if held_out else "",
+        reply_limit=room,
+        left_out=rows_read - len(file.records),
     )
     return data, file
+
+
+def _shared_system(records: list[Record]) -> str | None:
+    """A system prompt that every row has is part of how the model is to be used."""
+    turns = (() if isinstance(record.prompt, str) else record.prompt for record in records)
+    found = {next((turn.text for turn in own if turn.role == "system"), None) for own in turns}
+    return found.pop() if len(found) == 1 else None
 
 
 def with_full_paths(settings: Any) -> Any:
@@ -124,6 +153,11 @@ def sample_prompt(record: Record, template: Template, settings: DataSettings) ->
     return record.prompt if record.kind == "reply" else " ".join(record.reply[:80].split(" ")[:5])
 
 
+def stored_keys(records: Iterable[Record]) -> set[str]:
+    """What run.json holds of these rows, for Record.is_among to know them by."""
+    return {key for record in records for key in record.keys(record.key_system)}
+
+
 def is_held_out(key: str, fraction: float) -> bool:
     """A key is a hash, so as a number between 0 and 1 it is a fair draw that never changes."""
     return int(key, 16) / 16 ** len(key) < fraction
@@ -138,13 +172,15 @@ def split_rows(
         reading = for_another_file(settings, parent, settings.val_data)
         val_file = read_data_file(settings.val_data, reading, needs_reply)
         val_file.describe()
-        held_out, keys = val_file.records, {record.key for record in val_file.records}
+        held_out, keys = val_file.records, stored_keys(val_file.records)
+        keys = {record.key for record in file.records if record.is_among(keys)}
         train = [record for record in file.records if record.key not in keys]
         if shared := len(file.records) - len(train):
             warn(f"left out {count(shared, 'training row')} whose prompt is also in --val-data.")
     else:
         fraction = VAL_FRACTION if settings.val_fraction is None else settings.val_fraction
         keys = set(parent.held_out if parent and fraction else ())  # once held out, always
+        keys = {record.key for record in file.records if record.is_among(keys)} if keys else keys
         for record in file.records:
             key = record.key
             (held_out if key in keys or is_held_out(key, fraction) else train).append(record)

@@ -16,8 +16,7 @@ from support.rows.records import IGNORE, Record, prompt_text
 # Control codes, the no-break and zero-width spaces, and an accent stored apart from its letter.
 _UNSEEN = re.compile("[\x00-\x08\x0e-\x1f\xa0\u200b\ufeff\u0300-\u036f]")
 _CUTS = {
-    "prompt": "the prompt leaves the reply no room, so it loses its start",
-    "reply": "the reply is cut short, and gets no end token",
+    "reply": "the reply is cut at --max-length, and gets no end token",
     "windows": "the text is split into consecutive windows, and nothing is lost",
 }
 
@@ -39,14 +38,14 @@ def show_lengths(lengths: Sequence[int], learned: int) -> None:
     ordered = sorted(lengths)
     shares = {"shortest": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "longest": 1}
     spread = (f"{name} {ordered[round(at * (len(ordered) - 1))]:,}" for name, at in shares.items())
-    say(f"Tokens in a row, before any cut: {', '.join(spread)}.")
+    say(f"Tokens in a row: {', '.join(spread)}.")
     say(f"{count(sum(ordered), 'token')} in all; {learned:,} are learned.")
 
 
 def report_cuts(cuts: Counter[str], max_length: int, noun: str = "row") -> None:
     for cut, effect in _CUTS.items():
         if cuts[cut]:
-            warn(f"in {count(cuts[cut], noun)}, at --max-length {max_length}, {effect}.")
+            warn(f"in {count(cuts[cut], noun)} of over {max_length:,} tokens, {effect}.")
 
 
 def show_oddities(records: Sequence[Record], tokenizer: Tokenizer) -> None:

@@ -29,6 +29,10 @@ class Group:
         return sum(map(len, self.replies))
 
     @property
+    def tokens(self) -> int:
+        return len(self.prompt) + self.weight
+
+    @property
     def is_equal(self) -> bool:
         return min(self.rewards) == max(self.rewards)
 

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 from support.console import say
 from support.errors import UserError
+from support.lm.templates import has_chat_template
+from support.lm.tokenizer import read_tokenizer
 from support.rows.names import CHOSEN, QUESTION, REJECTED, REPLY, TURNS, plain_key, recognised
 from support.rows.reading import SHIPPED_DATA, Source, data_paths, find_data, first_keys
 from support.rows.sources import full_path, is_there
@@ -30,15 +32,15 @@ def _earlier(run: RunFile | None) -> dict[str, Any]:
     return run.settings if run and not run.is_base_model else {}
 
 
-def inherit(settings: Settings, run: RunFile | None) -> Settings:
-    """Settings that were not given, taken from the run that made the model."""
+def inherit(settings: Settings, run: RunFile | None, model: str | Path | None = None) -> Settings:
+    """Settings that were not given, taken from the run that made the `model`."""
     earlier = _earlier(run)
     trained_on = earlier.get("data", [SHIPPED_DATA])
     paths = data_paths(settings.data or trained_on)
     if gone := [path for path in paths if not (settings.data or is_there(path))]:
         raise UserError(f"The model was trained on {gone[0]}, which is gone. Pass --data FILE.")
     is_same = [str(full_path(path)) for path in paths] == trained_on
-    names = ["max_length", "val_fraction", "system"]
+    names = ["max_length", "val_fraction", "split_by", "system"]
     names += ["template_completions"] * (settings.template is None)
     values: dict[str, Any] = {"data": paths}
     if earlier.get("template") == "none":  # such a model takes a lone prompt as it stands
@@ -49,10 +51,20 @@ def inherit(settings: Settings, run: RunFile | None) -> Settings:
         values["ignore_keys"] = settings.ignore_keys or tuple(earlier.get("ignore_keys", ()))
         values["skip_bad_rows"] = settings.skip_bad_rows or bool(earlier.get("skip_bad_rows"))
     values |= {name: earlier.get(name) for name in names if vars(settings).get(name, 0) is None}
+    if values.get("template_completions", False) is None:  # a model is used as it was trained
+        values["template_completions"] = _is_chat_model(model, earlier) and not (
+            earlier and is_same
+        )
     if settings.val_data or values.get("val_data"):
         values.pop("val_fraction", None)
     settings = _with_values(settings, values)
     return settings if is_same else _with_columns_of(earlier, settings, paths)
+
+
+def _is_chat_model(model: str | Path | None, earlier: dict[str, Any]) -> bool:
+    if earlier:
+        return earlier["template"] != "none"
+    return model is not None and has_chat_template(read_tokenizer(model))
 
 
 def _with_values(settings: Settings, values: dict[str, Any]) -> Settings:

@@ -11,8 +11,16 @@ from typing import Any
 
 from support.console import only_a_note, progress_bar, say
 from support.errors import UserError
+from support.run.checking import best_checked_step
 from support.run.processes import Processes
 from support.run.run_file import held_out_losses
+
+_CHECKS_SHOWN = ("reward", "loss", "exact_match")
+
+
+def _prefixed(metrics: dict[str, float]) -> dict[str, float]:
+    """Those of a run's own check have their prefix already."""
+    return {name if name.startswith("check_") else f"val_{name}": v for name, v in metrics.items()}
 
 
 class RunLog:
@@ -27,9 +35,9 @@ class RunLog:
         self._earlier_seconds = 0.0  # before a --resume
 
     def before_training(self, held_out: dict[str, float]) -> None:
-        self.initial = {f"val_{name}": value for name, value in held_out.items()}
+        self.initial = _prefixed(held_out)
         if held_out:
-            say(f"Before training, held out:  {self._brief(held_out)}")
+            say(f"Before training, {self._validation(held_out)}")
 
     @contextmanager
     def tracking(self, total: int) -> Iterator[None]:
@@ -52,13 +60,20 @@ class RunLog:
 
     @property
     def best_step(self) -> int | None:
+        """By held-out loss for --keep-best, else by the run's own checks. None with neither."""
+        if not self.settings.keep_best:
+            return best_checked_step(self.all_lines)
         checked = held_out_losses(self.lines)
         return min(checked, key=lambda check: check[1])[0] if checked else None
 
     @property
+    def all_lines(self) -> list[dict[str, float]]:
+        return [{"step": 0, **self.initial}, *self.lines]
+
+    @property
     def kept_step(self) -> int:
         """The step whose weights the run ends with."""
-        return (self.settings.keep_best and self.best_step) or self.step
+        return self.step if self.best_step is None else self.best_step
 
     def write(
         self, step: int, metrics: dict[str, float], learning_rate: float, held_out: dict[str, float]
@@ -86,11 +101,11 @@ class RunLog:
         }
         self._unlogged.clear()
         line = means | {"learning_rate": learning_rate}
-        line |= {f"val_{name}": value for name, value in held_out.items()}
+        line |= _prefixed(held_out)
         with only_a_note("the tracker missed this step"):
             self.processes.accelerator.log(line, step)
         self._append([{"step": step, **line, "seconds": self._seconds()}])
-        beside = f"  | held out:  {self._brief(held_out)}" if held_out else ""
+        beside = f"  | {self._validation(held_out)}" if held_out else ""
         say(f"step {step:>{len(str(self._total))}}/{self._total}  {self._brief(means)}{beside}")
 
     def state(self) -> dict[str, Any]:
@@ -115,6 +130,14 @@ class RunLog:
         if self.processes.is_main:
             with self.path.open("a", encoding="utf-8") as file:
                 file.writelines(json.dumps(line) + "\n" for line in lines)
+
+    def _validation(self, metrics: dict[str, float]) -> str:
+        checks = (name for name in _CHECKS_SHOWN if f"check_{name}" in metrics)
+        parts = {
+            "held out": self._brief(metrics),
+            "check": "  ".join(f"{name} {metrics[f'check_{name}']:.3f}" for name in checks),
+        }
+        return "  | ".join(f"{title}:  {text}" for title, text in parts.items() if text)
 
     def _brief(self, metrics: dict[str, float]) -> str:
         return "  ".join(f"{name} {metrics[name]:.3f}" for name in self._shown if name in metrics)

@@ -21,6 +21,7 @@ _SHIPPED_FILES = {
     "59396ef1b741c663": f"{SHIPPED}training_data.jsonl",
     "97b345e10f546f2a": f"{SHIPPED}preference_data.jsonl",
 }
+_NOT_HANDED_ON = ("data", "template_completions")
 
 
 def migrate(stored: Stored) -> Stored:
@@ -49,10 +50,13 @@ def migrate(stored: Stored) -> Stored:
         return new
 
     new["id"] = fingerprint(stored["recipe"])  # later runs name their parent by this
+    new["reply_limit"] = None
     new.setdefault("is_base_model", method == "pretrain")
     new.setdefault("has_reference", method == "dpo")
     settings = new["settings"]
-    settings |= absent | settings | defaults | {"data": settings["data"]}
+    settings |= absent | settings | {n: v for n, v in defaults.items() if n not in _NOT_HANDED_ON}
+    if "max_length" in defaults:  # the later steps are not to cut their rows there too
+        settings["max_length"] = None
     paths = [settings["data"], *settings.pop("more_data", ())]
     is_ours = shipped and PureWindowsPath(paths[0]).name.startswith(("training_data", "preference"))
     settings["data"] = [shipped] if is_ours else paths
@@ -63,13 +67,16 @@ def _defaults(stored: Stored) -> Stored:
     """What the settings that were left unset then became."""
     recipe = stored["recipe"]
     method, lora = recipe["method"], 10 if recipe.get("--lora-rank") else 1
+    usual: Stored = {"split_by": "opening"}
     if method == "pretrain":
-        return {}  # it recorded resolved values
-    usual: Stored = {"template_completions": False, "max_length": 256, "epochs": 1.0}
+        return usual  # it recorded resolved values
+    usual |= {"template_completions": False, "system": None, "max_length": 256, "epochs": 1.0}
     usual["learning_rate"] = (1e-5 if method in ("dpo", "grpo") else 1e-4) * lora
     if method == "grpo":
         del usual["epochs"]
+        usual |= {"reward": "one-sentence", "max_new_tokens": 48, "check_prompts": 0}
     if method == "dpo":
+        usual |= {"max_new_tokens": 64, "check_prompts": 0}
         remembered = stored.get("remembered", {})
         source = stored.get("settings", {}).get("pairs_from") or recipe["--pairs-from"]
         source = source or ("temperature" if "sampled" in remembered else None)
@@ -82,10 +89,9 @@ def _defaults(stored: Stored) -> Stored:
 
 
 def _remembered(remembered: Stored) -> Stored:
-    """DPO's sampled pairs have one name, and its reference scores are one list."""
+    """DPO's sampled pairs have one name. Its reference scores are computed again, since version 1
+    may have cut a pair's prompt."""
     new = {"groups": remembered["groups"]} if "groups" in remembered else {}
     if sides := remembered.get("sampled") or remembered.get("by reward"):
-        new["pairs"] = sides
-    if "reference" in remembered:
-        new["reference"] = [scores for batch in remembered["reference"] for scores in batch]
+        new["pairs, 0 rows left out"] = sides
     return new

@@ -22,6 +22,7 @@ _TITLES = {
     "reward": "Rewards",
     "length": "Reply length in tokens",
     "stops": "Share that stops",
+    "exact_match": "Exact match",
     "entropy": "Entropy per token",
     "equal_groups": "Share of equal groups",
     "kl": "KL per token",
@@ -58,7 +59,9 @@ def new_figure(panels: int, columns: int, height: float = 2.8) -> tuple["Figure"
 def _panels(lines: list[dict[str, float]]) -> dict[str, dict[str, str]]:
     """For each panel's title, its metrics and their colours. The learning rate comes last."""
     panels: dict[str, dict[str, str]] = {}
-    for name in dict.fromkeys(key.removeprefix("val_") for line in lines for key in line):
+    for name in dict.fromkeys(
+        key.removeprefix("val_").removeprefix("check_") for line in lines for key in line
+    ):
         side, _, rest = name.partition("_")
         if name not in (*_NOT_DRAWN, "learning_rate"):
             panel = rest if side in _SIDES else name
@@ -78,6 +81,7 @@ def plot_run(initial_metrics: dict[str, float], lines: list[dict[str, float]]) -
             for key, label, style, alpha in (
                 (name, "training", ".-", 0.45),
                 (f"val_{name}", "held out", "o--", 1.0),
+                (f"check_{name}", "set aside", "s:", 1.0),
             ):
                 if points := [(line["step"], line[key]) for line in lines if key in line]:
                     steps, values = zip(*points, strict=True)

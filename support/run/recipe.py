@@ -24,9 +24,14 @@ _CONTENTS = {
 }
 
 
+def chooses_best(settings: TrainSettings) -> bool:
+    """Whether the run may end with the weights of an earlier step."""
+    return settings.keep_best or bool(getattr(settings, "check_prompts", 0))
+
+
 def make_recipe(settings: TrainSettings, **facts: object) -> Recipe:
     flags = {name: value for name, value in asdict(settings).items() if name not in FREE}
-    if settings.keep_best:
+    if chooses_best(settings):
         flags["eval_every"] = settings.eval_every
     return json.loads(json.dumps(facts | {flag(name): value for name, value in flags.items()}))
 

@@ -24,8 +24,9 @@ from support.lm.hub import full_name, is_local, weights_fingerprint
 from support.lm.models import Model, load_config, load_model, save_model
 from support.lm.scalar_head import describes_scalar_head
 from support.rows.records import Record
-from support.run.batches import MicroBatch, micro_batches
-from support.run.data import Data
+from support.run.batches import TOKENS_ELSEWHERE, TOKENS_ON_CUDA, MicroBatch, micro_batches
+from support.run.checking import describe_choice, set_aside
+from support.run.data import Data, stored_keys
 from support.run.log import RunLog
 from support.run.overwriting import check_output_dir, sole_use
 from support.run.plot import plot_run
@@ -58,11 +59,7 @@ class Run:
         **facts: object,  # whatever else decides the weights, for --resume to compare
     ) -> None:
         self.settings = settings = data.settings
-        self.train_rows, self.held_out_rows, self.template = (
-            data.train,
-            data.held_out,
-            data.template,
-        )
+        self.template, self.held_out_rows = data.template, data.held_out
         self.folder = settings.output_dir / DRAFT
         if settings.keep_best and not data.held_out_fingerprint:
             raise UserError("--keep-best needs held-out rows. See --val-fraction.")
@@ -70,6 +67,10 @@ class Run:
         self._processes = processes = Processes(settings, can_shard)
         self.machine, self.is_main = processes.machine, processes.is_main
         self.is_sharded = bool(processes.sharding)
+        # No process of a sharded run holds enough of the model to write replies.
+        to_check = 0 if self.is_sharded else getattr(settings, "check_prompts", 0)
+        self.train_rows, self.check_rows = set_aside(data.train, to_check)
+        self.rows_left_out, self.reply_limit = data.left_out, data.reply_limit
         self.items_per_step: int = settings.batch_size * settings.grad_accum * processes.count
 
         self._method, self._data, self._plot, self._files = method, data, plot, files
@@ -164,7 +165,7 @@ class Run:
         self, items: Sequence[Item], whole_step: Sequence[Item] | None = None
     ) -> Iterator[MicroBatch[Item]]:
         """A step's items, a forward pass at a time. Pass `whole_step` if some need no pass."""
-        batches = micro_batches(items, self.settings.batch_size, whole_step or items)
+        batches = self._divided(items, whole_step or items)
         for batch, counts in self._processes.my_share(batches):
             yield batch if counts else MicroBatch(batch, batch.whole_step, 0.0)
 
@@ -191,7 +192,7 @@ class Run:
 
         every, is_last = self.settings.save_every, step == self._total
         stop = any(self._processes.sum([len(self._signals)])) and not is_last
-        is_best = self.settings.keep_best and self._log.best_step == step and not is_last
+        is_best = self._log.best_step == step and not is_last
         if stop or is_best or (every and step % every == 0):
             # After the last step there is a model to save, which matters more.
             with only_a_note("the last save failed") if is_last else nullcontext():
@@ -218,7 +219,7 @@ class Run:
         self, function: Callable[[Any], list[Value]], items: Sequence[Any], title: str = ""
     ) -> list[Value]:
         """One result for each item, from a function of a batch. Every process gets them all."""
-        batches = micro_batches(items, self.settings.batch_size, items)
+        batches = self._divided(items, items)
         with self.autocast():
             return [each for own in self._processes.map(function, batches, title) for each in own]
 
@@ -227,6 +228,10 @@ class Run:
         if afresh or name not in self._saves.remembered:
             self._saves.remembered[name] = self._processes.from_main(compute())
         return self._saves.remembered[name]
+
+    def _divided(self, items: Sequence[Item], whole: Sequence[Item]) -> list[MicroBatch[Item]]:
+        max_tokens = TOKENS_ON_CUDA if self.machine.device.type == "cuda" else TOKENS_ELSEWHERE
+        return micro_batches(items, self.settings.batch_size, max_tokens, whole)
 
     def _add(self, sums: dict[str, float], metrics: Metrics, batch: MicroBatch[Any] | None) -> None:
         values = [v.float().mean().item() if isinstance(v, Tensor) else v for v in metrics.values()]
@@ -237,11 +242,9 @@ class Run:
 
     # After the loop
 
-    def metrics_at(self, step: int | None = None) -> dict[str, float]:
-        """What was logged at that step, 0 included. By default, for the weights that are kept."""
-        lines = [{"step": 0, **self._log.initial}, *self._log.lines]
-        wanted = self._log.kept_step if step is None else step
-        return next(line for line in lines if line["step"] == wanted)
+    def final_metrics(self) -> dict[str, float]:
+        """What was logged for the weights that are kept."""
+        return next(line for line in self._log.all_lines if line["step"] == self._log.kept_step)
 
     def finished_model(self) -> Model:
         """What an earlier command trained, if `is_finished`."""
@@ -256,13 +259,11 @@ class Run:
         """
         draft, folder, processes = self.folder, self.settings.output_dir, self._processes
         with self._training, deferred_signals() as signals:
-            if (kept := self._log.kept_step) != self._log.step:
-                read_state(self._saves.path(kept), processes)
-                say(f"Keeping the model of step {kept}, whose held-out loss was lowest.")
+            self._go_back_to_best()
             with writing_to(folder, self._saves.can_resume):
                 model = whole_model(self.template, processes, draft)
                 if self.is_main:
-                    self._write(model, {record.key for record in trained_on})
+                    self._write(model, stored_keys(trained_on))
             if self.is_main:
                 move_finished_run_up(folder)
                 with only_a_note("the run's saves could not be removed"):
@@ -275,6 +276,18 @@ class Run:
         if any(processes.sum([len(signals)])):
             raise Stopped(self._log.step, folder, next(iter(signals), None), is_finished=True)
         return model
+
+    def _go_back_to_best(self) -> None:
+        log, processes = self._log, self._processes
+        if self.check_rows and log.best_step is not None:
+            say(describe_choice(log.all_lines, len(self.check_rows)))
+        elif log.kept_step != log.step:
+            say(f"Keeping the model of step {log.kept_step}, whose held-out loss was lowest.")
+        if log.kept_step == 0:  # these weights are in --model, and so need no save
+            self._optimizer.state.clear()  # to make room for them
+            processes.model = load_trainable(self.template, processes, scalar_head=False)
+        elif log.kept_step != log.step:
+            read_state(self._saves.path(log.kept_step), processes)
 
     def _write(self, model: Model, trained_on: set[str]) -> None:
         """run.json comes last, since it marks the draft as complete."""
@@ -294,8 +307,9 @@ class Run:
             defaults=data.defaults,
             recipe=self._recipe,
             step=self._log.kept_step,
+            reply_limit=data.reply_limit,
             data_fingerprint=data.fingerprint,
-            held_out=sorted({record.key for record in data.held_out}),
+            held_out=sorted(stored_keys(data.held_out)),
             trained_on=sorted(trained_on.union(earlier.trained_on if earlier else ())),
             initial_metrics=self._log.initial,
             files=file_names(draft),

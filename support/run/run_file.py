@@ -31,6 +31,7 @@ class RunFile:
     defaults: dict[str, Any]  # those of them that the run chose itself
     recipe: dict[str, Any]  # what --resume compares
     step: int  # the step whose weights the folder holds
+    reply_limit: int | None  # tokens for the longest answer that it was shown, with room to spare
     data_fingerprint: str  # SHA-256 of the data file's text
     held_out: list[str]  # keys of the prompts that this run held out
     trained_on: list[str]  # keys of the prompts that this run, or one before it, trained on

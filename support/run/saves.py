@@ -26,7 +26,14 @@ from support.rows.reading import SHIPPED_DATA, data_paths
 from support.rows.sources import full_path
 from support.run.log import RunLog
 from support.run.processes import Processes
-from support.run.recipe import FREE, Recipe, describe_changes, fingerprint, make_recipe
+from support.run.recipe import (
+    FREE,
+    Recipe,
+    chooses_best,
+    describe_changes,
+    fingerprint,
+    make_recipe,
+)
 from support.run.run_file import FORMAT_VERSION, read_stored, run_in
 from support.run.save_tensors import read_state, write_state
 from support.run.stored_paths import found_path
@@ -140,7 +147,7 @@ class Saves:
         model = 4 * sum(weight.numel() for weight in weights)
         trained = 4 * sum(weight.numel() for weight in weights if weight.requires_grad)
         due = total_steps // settings.save_every if settings.save_every else 0
-        held = min(due, settings.keep_last + 1) + settings.keep_best
+        held = min(due, settings.keep_last + 1) + chooses_best(settings)
         new = max(held - len(_saves_in(self.folder)), 0)
         largest = max(model, 2 * trained if held else 0)
         check_room(settings.output_dir, model + new * 3 * trained, largest)
@@ -157,7 +164,7 @@ class Saves:
             "scheduler": scheduler.state_dict(),
             "log": log.state(),
             "remembered": self.remembered,
-            "pinned": log.best_step if self.settings.keep_best else None,
+            "pinned": log.best_step,
         }
         with writing_to(self.settings.output_dir, self.can_resume):
             try:

@@ -1,0 +1,114 @@
+"""How long rows and replies may be. By default the data and the model's context decide."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import replace
+from heapq import nlargest
+
+from support.console import count, warn
+from support.lm.templates import Template
+from support.rows.records import Prompt, Record, Turn, ask, reply_turn
+
+USUAL_REPLY = 256  # tokens, where there is no answer to go by
+
+
+def reply_limit(records: Sequence[Record], template: Template) -> int | None:
+    """Tokens for the longest answer, with room to spare. None if the rows have no answers."""
+    answered = (record for record in records if record.kind != "text")
+    longest = max(
+        (
+            _reply_length(record, template)
+            for record in nlargest(500, answered, key=_reply_bytes)
+            if record.reply or record.ids
+        ),
+        default=0,
+    )
+    return longest + max(longest // 4, 24) if longest else None
+
+
+def fit_rows(
+    records: Sequence[Record],
+    template: Template,
+    max_length: int,
+    may_cut_replies: bool,
+    noun: str = "row",
+) -> list[Record]:
+    """No row loses its system prompt or its question. One that is too long loses its oldest turns,
+    and if that is not enough, it is left out. Where the user has set the limit, a row whose prompt
+    fits stays, and its reply is cut later. Plain text is split into windows later."""
+    frame = len(template.encode_prompt(ask("?"))) + len(template.closing_ids)
+    kept, shortened, left_out = [], [], []
+    for record in records:
+        if record.kind == "text" or frame + _most_tokens(record) <= max_length:
+            kept.append(record)
+            continue
+        room = max_length - _reply_length(record, template)
+        if record.kind == "tokens":
+            prompt, length = record.prompt, record.first_learned
+        else:
+            prompt = _newest_turns(record.prompt, template, room)
+            length = len(template.encode_prompt(prompt))
+        if length > (max_length - 1 if may_cut_replies else room):
+            left_out.append(record)
+        elif prompt == record.prompt:
+            kept.append(record)
+        else:
+            shortened.append(record)
+            kept.append(replace(record, prompt=prompt, whole_prompt=record.prompt))
+
+    limit = (
+        f"--max-length {max_length}" if may_cut_replies else f"the model's {max_length:,} tokens"
+    )
+    if shortened:
+        warn(f"to fit {limit}, {_some(shortened, noun)} lost the oldest turns.")
+    if left_out:
+        warn(f"left out {_some(left_out, noun)} that cannot fit {limit}.")
+    return kept
+
+
+def _some(records: list[Record], noun: str) -> str:
+    return f"{count(len(records), noun)} (first: {records[0].place('the data')})"
+
+
+def _newest_turns(prompt: Prompt, template: Template, room: int) -> Prompt:
+    """From the earliest question on that leaves it `room` tokens at most, or else from the last."""
+    if isinstance(prompt, str):
+        return prompt
+    questions = [place for place, turn in enumerate(prompt) if turn.role == "user"]
+
+    def starting_at(place: int) -> tuple[Turn, ...]:
+        return prompt[: questions[0]] + prompt[place:]
+
+    def fits(place: int) -> bool:
+        return len(template.encode_prompt(starting_at(place))) <= room
+
+    return (
+        starting_at(questions[bisect_left(questions[:-1], True, key=fits)]) if questions else prompt
+    )
+
+
+def _reply_length(record: Record, template: Template) -> int:
+    """Of a pair, its longer side. A prompt alone needs room for one token."""
+    if record.kind == "tokens" and record.ids:
+        return len(record.ids[0]) - record.first_learned
+    sides = filter(None, (record.reply, record.rejected))
+    lengths = (len(template.encode_reply(side, record.prompt, record.ends)) for side in sides)
+    return max(lengths, default=1)
+
+
+def _reply_bytes(record: Record) -> int:
+    if record.kind == "tokens" and record.ids:
+        return len(record.ids[0])
+    return max(_bytes(reply_turn(side)) for side in (record.reply, record.rejected or ""))
+
+
+def _most_tokens(record: Record) -> int:
+    """A quick upper bound, since a token is a byte at least. Most rows need no closer look."""
+    prompt = (Turn("user", record.prompt),) if isinstance(record.prompt, str) else record.prompt
+    return sum(map(_bytes, prompt)) + _reply_bytes(record)
+
+
+def _bytes(turn: Turn) -> int:
+    """With allowances for a turn's markers, and for what a template writes around tools."""
+    size = len((turn.text + turn.reasoning + turn.details).encode()) + 32
+    return 8 * size + 1000 if turn.uses_tools else size
