@@ -21,17 +21,17 @@ from data_loader import Batch, Example, build_examples, collate_fn, in_groups, p
 from dpo_pairs import Pair, build_pairs
 from dpo_train import DPOSettings, dpo_loss, reply_log_probs
 from sft_train import batch_loss
-from support.atomic import check_room
 from support.cli import run_script
 from support.console import excerpt, heading, progress_bar, say, show_table, warn
 from support.errors import UserError
 from support.evaluation.experiment_plots import plot_curves
 from support.lm.devices import Machine, set_up_machine
 from support.lm.models import Model, load_model
+from support.outputs import check_outputs, writing
 from support.rows.reading import SHIPPED_DATA, SHIPPED_PAIRS
 from support.rows.records import DEMO_PROMPTS, IGNORE, ask
 from support.run.data import Data, load_data
-from support.settings import GPT2, MachineSettings, TrainSettings
+from support.settings import GPT2, MachineSettings, OutputSettings, TrainSettings
 from utils import Sampling, compute_token_log_probs, create_optimizer, generate_replies
 
 Mistake = Literal[
@@ -40,7 +40,7 @@ Mistake = Literal[
 
 
 @dataclass(frozen=True, kw_only=True)
-class BreakSettings(MachineSettings):
+class BreakSettings(OutputSettings, MachineSettings):
     mistakes: tyro.conf.Positional[list[Mistake]] = field(default_factory=list)
     """The mistakes to make. By default all."""
     model: str = GPT2
@@ -173,7 +173,8 @@ def held_out_loss(model: Model, examples: list[Example], machine: Machine) -> fl
 
 def main(settings: BreakSettings) -> None:
     mistakes, rows = settings.mistakes or get_args(Mistake), settings.max_rows
-    check_room(settings.output_dir, files=["break_it.png"])
+    plot = settings.output_dir / "break_it.png"
+    check_outputs([plot], settings.overwrite)
     sft = TrainSettings(data=(SHIPPED_DATA,), max_steps=settings.max_steps, warmup_steps=3)
     data = load_data(replace(sft, seed=settings.seed), settings.model)
     machine = set_up_machine(settings)
@@ -210,8 +211,9 @@ def main(settings: BreakSettings) -> None:
             )
         show_table(["run", "first loss", "last losses", "ranked", "log p(chosen)", "stops"], table)
 
-    plot_curves(curves).savefig(settings.output_dir / "break_it.png")
-    say(f"The loss that each run saw is in {settings.output_dir / 'break_it.png'}.")
+    with writing([plot], settings.overwrite) as [draft]:
+        plot_curves(curves).savefig(draft, format="png")
+    say(f"The loss that each run saw is in {plot}.")
 
 
 if __name__ == "__main__":

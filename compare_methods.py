@@ -21,7 +21,6 @@ from dpo_train import train_dpo
 from evaluate import score
 from grpo_train import train_grpo
 from rewards import REWARDS
-from support.atomic import check_room
 from support.cli import run_script
 from support.console import heading, say, show_table
 from support.errors import UserError
@@ -30,14 +29,23 @@ from support.evaluation.metrics import Estimate, by_prompt, estimate, mean_of
 from support.evaluation.scoring import Scorer, load_reward
 from support.lm.devices import Machine, set_up_machine
 from support.lm.models import Model, load_model
+from support.outputs import check_outputs, writing
 from support.rows.records import IGNORE, Record
 from support.run.data import Data, load_data
-from support.settings import SFT_DIR, DataSettings, MachineSettings, RewardName, TwoOrMore
+from support.run.stored_paths import shown_path
+from support.settings import (
+    SFT_DIR,
+    DataSettings,
+    MachineSettings,
+    OutputSettings,
+    RewardName,
+    TwoOrMore,
+)
 from utils import Sampling, generate_tokens
 
 
 @dataclass(frozen=True, kw_only=True)
-class MethodSettings(MachineSettings):
+class MethodSettings(OutputSettings, MachineSettings):
     model: str = str(SFT_DIR)
     """The model to start from, which is also the reference."""
     reward: RewardName = "one-sentence"
@@ -144,7 +152,8 @@ def main(settings: MethodSettings) -> None:
     data = load_data(DataSettings(), settings.model, keep_template=True, needs_reply=False)
     if not data.held_out:
         raise UserError(f"{settings.model} has no held-out rows. Train it with --val-fraction 0.1.")
-    check_room(folder, files=("results.json", "reward_vs_kl.png"))
+    files = [folder / "results.json", folder / "reward_vs_kl.png"]
+    check_outputs(files, settings.overwrite, data.settings.data)
     judge = _Judge(settings, data, reward, machine)
     reference = load_model(settings.model, data.template, machine)
 
@@ -153,7 +162,7 @@ def main(settings: MethodSettings) -> None:
     sizes = (2**power for power in range(settings.num_samples.bit_length()))
     results = {f"best of {n}" if n > 1 else "SFT": judge.best_of(n, rounds) for n in sizes}
 
-    shared = ("reward", "max_steps", "max_new_tokens", "device", "precision", "seed")
+    shared = ("reward", "max_steps", "max_new_tokens", "device", "precision", "seed", "overwrite")
     options = {name: getattr(settings, name) for name in shared}
     runs = [("DPO", train_dpo, settings.dpo_betas), ("GRPO", train_grpo, settings.grpo_betas)]
     for method, train, betas in runs:
@@ -164,10 +173,12 @@ def main(settings: MethodSettings) -> None:
             cost = {"method": method, "training_seconds": time.perf_counter() - start}
             results[name] = cost | judge.measure(policy, reference)
             del policy
-    _publish(results, reward.name, len(judge.rows), folder)
+    _publish(results, shown_path(reward.name), len(judge.rows), files, settings.overwrite)
 
 
-def _publish(results: dict[str, Any], reward: str, prompts: int, folder: Path) -> None:
+def _publish(
+    results: dict[str, Any], reward: str, prompts: int, files: list[Path], overwrite: bool
+) -> None:
     heading(f"Sampled replies to {prompts} held-out prompts")
     rows = [
         [
@@ -179,11 +190,11 @@ def _publish(results: dict[str, Any], reward: str, prompts: int, folder: Path) -
     ]
     show_table(["", "reward", "KL", "seconds to train", "to answer"], rows)
     say("For best-of-n, the KL is an upper bound.")
-    folder.mkdir(parents=True, exist_ok=True)
     text = json.dumps({"format_version": 1, "reward": reward, "models": results}, indent=1)
-    (folder / "results.json").write_text(text + "\n", encoding="utf-8")
-    plot_methods(results, reward).savefig(folder / "reward_vs_kl.png")
-    say(f"Saved results.json and reward_vs_kl.png in {folder}.")
+    with writing(files, overwrite) as (numbers, plot):
+        numbers.write_text(text + "\n", encoding="utf-8")
+        plot_methods(results, reward).savefig(plot, format="png")
+    say(f"Saved results.json and reward_vs_kl.png in {files[0].parent}.")
 
 
 if __name__ == "__main__":

@@ -16,12 +16,14 @@ from support.cli import run_script
 from support.console import say, show_table, warn
 from support.errors import UserError
 from support.evaluation.experiment_plots import plot_held_out
+from support.outputs import check_outputs, writing
 from support.run.summary import Summary, read_summary
-from support.settings import SFT_DIR
+from support.settings import SFT_DIR, OutputSettings
+from support.siblings import is_old
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareSettings:
+class CompareSettings(OutputSettings):
     runs: tyro.conf.Positional[list[Path]] = field(default_factory=list)
     """Folders that a training script wrote. Or folders of those; by default, checkpoints."""
     output_dir: Path = Path("reports")
@@ -39,10 +41,11 @@ def differences(run: Summary, runs: list[Summary]) -> str:
 
 
 def find_runs(folder: Path) -> list[Path]:
-    """The folder itself, or the runs inside it."""
+    """The folder itself, or the runs inside it but for those that were moved aside."""
     if "*" in folder.name:  # Windows shells leave this to the program
         return [run for each in sorted(folder.parent.glob(folder.name)) for run in find_runs(each)]
     found = sorted(path.parent for path in folder.rglob("run.json"))
+    found = [run for run in found if not is_old(run.relative_to(folder))]
     if not found:
         warn(f"{folder} holds no finished run, and is left out.")
     return [folder] if folder in found else found
@@ -72,10 +75,12 @@ def main(settings: CompareSettings) -> None:
             "the runs differ in their loss, their tokens or what they held out. Compare the "
             "shapes of the curves, not their heights."
         )
-    settings.output_dir.mkdir(parents=True, exist_ok=True)
+    path = settings.output_dir / "val_loss_comparison.png"
+    check_outputs([path], settings.overwrite)
     methods = {label: run.settings["method"] for label, run in zip(labels, runs, strict=True)}
-    plot_held_out(curves, methods).savefig(settings.output_dir / "val_loss_comparison.png")
-    say(f"Wrote {settings.output_dir / 'val_loss_comparison.png'}.")
+    with writing([path], settings.overwrite) as [draft]:
+        plot_held_out(curves, methods).savefig(draft, format="png")
+    say(f"Wrote {path}.")
 
 
 if __name__ == "__main__":

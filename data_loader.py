@@ -35,12 +35,13 @@ from support.errors import UserError
 from support.lm.template_check import check_against_model
 from support.lm.templates import Template, default_template
 from support.lm.tokenizer import Tokenizer, as_tokenizer
+from support.outputs import check_outputs
 from support.rows.reading import read_data_file
 from support.rows.records import IGNORE, Record
 from support.run import data_report
 from support.run.data import read_and_split
 from support.run.lengths import fit_rows
-from support.settings import GPT2, DataSettings, TemplateName, TrainSettings
+from support.settings import GPT2, DataSettings, OutputSettings, TemplateName, TrainSettings
 
 Batch = dict[str, Tensor]
 Item = TypeVar("Item")
@@ -201,7 +202,7 @@ def create_dataloader(
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoaderSettings(DataSettings):
+class LoaderSettings(OutputSettings, DataSettings):
     model: str = GPT2
     """The model whose tokenizer and template to use: a Hugging Face name or a folder."""
     row: PositiveInt = 1
@@ -238,7 +239,9 @@ def main(settings: LoaderSettings) -> None:
     data_report.report_cuts(cuts, max_length)
     data_report.show_oddities(records, tokenizer)
     if settings.export:
-        data_report.export(examples, settings.export, file.files)
+        inputs = [*file.files, data.settings.val_data]
+        check_outputs([settings.export], settings.overwrite, inputs, [settings.model], "--export")
+        data_report.export(examples, settings.export, settings.overwrite)
     say(f"\nNext: {command('sft_train.py')}" + ", with the same data flags" * bool(settings.data))
 
 

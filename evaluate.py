@@ -24,19 +24,20 @@ import torch
 from data_loader import Batch, Example, fit, in_groups, make_batch, make_example, tokenize
 from dpo_pairs import build_pairs
 from rewards import REWARDS
-from support.atomic import check_room
 from support.cli import from_keywords, run_script
 from support.console import counting
 from support.evaluation.comparison import Measured, compare
 from support.evaluation.lineup import Entrant, EvaluateSettings, Lineup, choose_lineup
 from support.evaluation.metrics import LossRow, PairRow, PromptRow, Reply, Side, Tally
 from support.evaluation.multiple_choice import grade
-from support.evaluation.report import publish
+from support.evaluation.report import publish, report_files
 from support.evaluation.scoring import Scorer
+from support.evaluation.sharing import without_paths
 from support.lm.decoding import bos_token, context_length, evaluating
 from support.lm.devices import set_up_machine
 from support.lm.models import Model, load_model
 from support.lm.templates import Template
+from support.outputs import check_outputs
 from support.rows.records import IGNORE, Prompt, Record
 from support.run.data_report import report_cuts
 from utils import Sampling, compute_token_log_probs, generate_replies
@@ -240,7 +241,8 @@ def relate(model: Model, reference: Entrant, results: list[Measured]) -> None:
 
 def main(settings: EvaluateSettings) -> dict[str, Any]:
     machine, lineup = set_up_machine(settings), choose_lineup(settings, REWARDS)
-    check_room(settings.output_dir, files=("results.json", "comparison.png", "report.html"))
+    inputs = [*lineup.files, settings.pairs]
+    check_outputs(report_files(settings.output_dir), settings.overwrite, inputs)
     reference, reward = lineup.reference, lineup.reward
     assert reward, "choose_lineup falls back on one of REWARDS"
     habit, max_new_tokens, seed = settings.habit, settings.max_new_tokens, settings.seed
@@ -263,7 +265,8 @@ def main(settings: EvaluateSettings) -> dict[str, Any]:
             relate(model, reference, comparable)
 
     summary = compare(results, lineup, reward, habit, max_new_tokens, seed)
-    publish(summary, results, settings.output_dir)
+    summary = without_paths(summary, lineup.entrants)
+    publish(summary, results, settings.output_dir, settings.overwrite)
     return summary
 
 

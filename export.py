@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from support.atomic import replacing
 from support.cli import run_script
 from support.commands import shell_line
 from support.console import say, warn
@@ -24,13 +23,14 @@ from support.lm.chat_template import chat_template
 from support.lm.devices import CPU
 from support.lm.hub import full_name
 from support.lm.models import Model, load_config, load_model
+from support.outputs import writing
 from support.run.checkpoint import open_checkpoint
-from support.run.run_file import latest_checkpoint
-from support.settings import Checked
+from support.run.lineage import latest_checkpoint
+from support.settings import OutputSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportSettings(Checked):
+class ExportSettings(OutputSettings):
     model: str | None = None
     """A folder or a Hugging Face name. By default the checkpoint that generate.py would take."""
     output: Path | None = None
@@ -60,8 +60,8 @@ def main(settings: ExportSettings) -> None:
     name = settings.model or latest_checkpoint()
     short_name = Path(full_name(name)).name
     output = settings.output or Path("exports", short_name, f"{short_name}.gguf")
-    check_gguf_path(output)
-    modelfile = choose_modelfile_path(output)
+    check_gguf_path(output, settings.overwrite)
+    modelfile = choose_modelfile_path(output, settings.overwrite)
 
     check_architecture(name, load_config(name))
     opened = open_checkpoint(name)
@@ -70,7 +70,8 @@ def main(settings: ExportSettings) -> None:
     for_ollama = signed(modelfile_text(output, template, system).encode(), output)
     model = load_model(name, template, CPU)
 
-    with replacing(modelfile) as small_draft, replacing(output) as large_draft:
+    with writing([output, modelfile], settings.overwrite, listed=False) as drafts:
+        large_draft, small_draft = drafts
         small_draft.write_bytes(for_ollama)
         _write_gguf(large_draft, model, vocabulary, system)
     if modelfile.name != "Modelfile":

@@ -27,9 +27,10 @@ from support.rows.records import Prompt, Turn, ask, with_system
 from support.rows.turns import as_turns
 from support.run.checkpoint import open_checkpoint
 from support.run.inheriting import inherit
+from support.run.lineage import latest_checkpoint
 from support.run.recipe import fingerprint
-from support.run.run_file import latest_checkpoint, read_run
-from support.settings import DataSettings, MachineSettings, TemplateName, flag
+from support.run.run_file import read_run
+from support.settings import DataSettings, MachineSettings, OutputSettings, TemplateName, flag
 from utils import Sampling, stream_tokens
 
 _ROWS_AT_A_TIME = 64  # a file's answers are written after each such batch
@@ -38,7 +39,8 @@ _ROWS_AT_A_TIME = 64  # a file's answers are written after each such batch
 @dataclass(frozen=True, kw_only=True)
 class _ReplySettings(Sampling, MachineSettings):
     model: str | None = None
-    """A folder or a Hugging Face name. By default checkpoints/dpo, else sft, else pretrain."""
+    """A folder or a Hugging Face name. By default checkpoints/dpo if it was trained from today's
+    checkpoints/sft, else sft, else pretrain."""
     system: str | None = None
     """A system prompt to put before the first turn. By default as the model was trained."""
     template: TemplateName | None = None
@@ -46,7 +48,7 @@ class _ReplySettings(Sampling, MachineSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateSettings(_ReplySettings):
+class GenerateSettings(OutputSettings, _ReplySettings):
     prompt: str | None = None
     """Answer this and exit."""
     data: tuple[Path, ...] = ()
@@ -219,15 +221,16 @@ def _answer_file(settings: GenerateSettings) -> None:
     shared = vars(settings).keys() & vars(DataSettings()).keys()
     given = DataSettings(**{key: getattr(settings, key) for key in shared})
     reading = inherit(given, read_run(name))
-    check_answers_path(output, reading.data)
+    check_answers_path(output, settings.overwrite, reading.data, name)
     rows, prompts = zip(*read_prompts(reading.data, reading), strict=True)
-    loaded = _load(settings, quiet=False)
+    loaded = _load(replace(settings, model=name), quiet=False)
     template, bare = loaded.template.name, sum(isinstance(prompt, str) for prompt in prompts)
     if bare and template != "none":
         which = count(bare, "prompt/completion row")
         warn(f"the template is not applied to {which}. To apply it, pass --template {template}.")
-    job = fingerprint(repr((rows, prompts, settings, weights_fingerprint(name))))
-    with writing_answers(output, rows, job[:8]) as answers:
+    deciding = replace(settings, overwrite=False)
+    job = fingerprint(repr((rows, prompts, deciding, weights_fingerprint(name))))
+    with writing_answers(output, rows, job[:8], settings.overwrite) as answers:
         for replies in _in_batches(loaded, prompts, settings, first=answers.done):
             answers.add(replies)
 

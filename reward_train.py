@@ -88,7 +88,7 @@ def training_loop(model: Model, pairs: list[Pair], held_out: list[Pair], run: Ru
         metrics = run.mean_metrics(partial(batch_loss, model), held_out)
         return metrics | length_baselines(held_out) if held_out else {}
 
-    for step, step_pairs in run.steps(steps):  # from step 1, or from where --resume left off
+    for step, step_pairs in run.steps(steps, validate):  # from step 1, or where --resume left off
         for batch in run.batches(step_pairs):  # one, unless you pass --grad-accum
             with run.autocast():  # bf16, where the machine has it
                 loss, metrics = batch_loss(model, batch)

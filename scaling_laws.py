@@ -24,10 +24,11 @@ from support.cli import run_script
 from support.console import say, show_table, silenced, warn
 from support.errors import UserError
 from support.evaluation.experiment_plots import plot_scaling
+from support.outputs import check_outputs, writing
 from support.pretraining.corpus import prepare_text
 from support.run.recipe import fingerprint
 from support.run.summary import read_summary
-from support.settings import DataSettings, MachineSettings, TwoOrMore
+from support.settings import DataSettings, MachineSettings, OutputSettings, TwoOrMore
 
 FORMAT_VERSION = 1
 HEAD_WIDTH = 16
@@ -35,7 +36,7 @@ EXPONENTS = 0.02, 2.0  # the range that the fit searches
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScalingSettings(DataSettings, MachineSettings):
+class ScalingSettings(OutputSettings, DataSettings, MachineSettings):
     max_length: ClassVar[None] = None  # type: ignore[misc]
     template: ClassVar[None] = None  # type: ignore[misc]
     split_by: ClassVar[None] = None  # type: ignore[misc]
@@ -169,6 +170,8 @@ def measure(width: int, budget: int, shared: PretrainSettings) -> Point:
 
 def main(settings: ScalingSettings) -> dict[str, Any]:
     widths, budgets = sorted(set(settings.widths)), sorted(set(settings.budgets))
+    files = [settings.output_dir / f"scaling_laws.{kind}" for kind in ("json", "png")]
+    check_outputs(files, settings.overwrite, [*settings.data, settings.val_data])
     shared = shared_settings(settings)
     points = [measure(width, budget, shared) for width, budget in product(widths, budgets)]
     law = fit_law(points)
@@ -190,10 +193,10 @@ def main(settings: ScalingSettings) -> dict[str, Any]:
 
     results = {"format_version": FORMAT_VERSION, "law": asdict(law), "predicted_loss": predicted}
     results |= {"grid": [point._asdict() for point in points], "larger": larger._asdict()}
-    path = settings.output_dir / "scaling_laws.json"
-    path.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
-    plot_scaling(law, points, larger).savefig(path.with_suffix(".png"))
-    say(f"Wrote {path.with_suffix('.png')} and {path.name}.")
+    with writing(files, settings.overwrite) as (numbers, plot):
+        numbers.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+        plot_scaling(law, points, larger).savefig(plot, format="png")
+    say(f"Wrote {files[1]} and {files[0].name}.")
     return results
 
 

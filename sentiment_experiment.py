@@ -19,7 +19,6 @@ from pydantic import PositiveFloat, PositiveInt
 from data_loader import make_example
 from dpo_train import train_dpo
 from evaluate import score
-from support.atomic import check_room
 from support.cli import run_script
 from support.console import heading, say, show_table
 from support.errors import UserError
@@ -29,12 +28,13 @@ from support.evaluation.sentiment import SentimentJudge
 from support.lm.devices import Machine, set_up_machine
 from support.lm.models import Model, load_model
 from support.lm.templates import Template
+from support.outputs import check_outputs, writing
 from support.rows.files import read_text
 from support.rows.pair_files import write_pairs
 from support.rows.reading import PROJECT
 from support.rows.records import IGNORE, Record
 from support.run.data import is_held_out
-from support.settings import GPT2, MachineSettings, Share, TwoOrMore
+from support.settings import GPT2, MachineSettings, OutputSettings, Share, TwoOrMore
 from utils import Sampling, generate_replies, load_tokenizer
 
 # Near-ties are the classifier's noise more than a preference.
@@ -42,7 +42,7 @@ MIN_GAP = 0.5
 
 
 @dataclass(frozen=True, kw_only=True)
-class SentimentSettings(MachineSettings):
+class SentimentSettings(OutputSettings, MachineSettings):
     model: str = GPT2
     """The model to start from, which is also the reference."""
     data: Path = PROJECT / "support" / "data" / "review_openings.txt"
@@ -119,13 +119,15 @@ def main(settings: SentimentSettings) -> None:
         (held_out if is_val else train).append(opening)
     if not (train and held_out):
         raise UserError(f"{settings.data} does not split in two. Add lines, or see --val-fraction.")
-    check_room(folder, files=("results.json", "reward_vs_kl.png"))
+    pairs, files = folder / "pairs.jsonl", [folder / "results.json", folder / "reward_vs_kl.png"]
+    check_outputs([*files, pairs], settings.overwrite, [settings.data])
 
     template = Template("none", load_tokenizer(settings.model))
     reference = load_model(settings.model, template, machine)
     experiment = Experiment(settings, machine, template, SentimentJudge(machine))
     say(f"Sampling and ranking for {len(train)} openings; {len(held_out)} more are held out ...")
-    write_pairs(experiment.make_pairs(reference, train), folder / "pairs.jsonl")
+    with writing([pairs], settings.overwrite) as [draft]:
+        write_pairs(experiment.make_pairs(reference, train), draft)
 
     results = {"reference": experiment.measure(reference, reference, held_out)}
     for beta in settings.betas:
@@ -133,7 +135,7 @@ def main(settings: SentimentSettings) -> None:
         policy = train_dpo(
             settings.model,
             folder / f"beta-{beta}",
-            folder / "pairs.jsonl",
+            pairs,
             beta,
             settings.learning_rate,
             log_every=25,
@@ -142,6 +144,7 @@ def main(settings: SentimentSettings) -> None:
             device=settings.device,
             precision=settings.precision,
             seed=settings.seed,
+            overwrite=settings.overwrite,
         )
         results[f"beta {beta}"] = experiment.measure(policy, reference, held_out)
         del policy
@@ -153,8 +156,9 @@ def main(settings: SentimentSettings) -> None:
     ]
     show_table(["", "P(positive)", "KL", "A sample"], rows, lines=True)
     text = json.dumps({"format_version": 1, "models": results}, indent=1)
-    (folder / "results.json").write_text(text + "\n", encoding="utf-8")
-    plot_frontier(results).savefig(folder / "reward_vs_kl.png")
+    with writing(files, settings.overwrite) as (numbers, plot):
+        numbers.write_text(text + "\n", encoding="utf-8")
+        plot_frontier(results).savefig(plot, format="png")
     say(f"Saved results.json and reward_vs_kl.png in {folder}.")
 
 

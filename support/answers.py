@@ -2,33 +2,24 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from support.atomic import put_in_place
 from support.console import count, say, warn
 from support.errors import UserError
+from support.outputs import behind_link, check_outputs, deliver
 
 _OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".parquet", ".gz")
 # JSON allows these in a string, but some readers end a line at them, and a terminal obeys others.
 _ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
 
 
-def check_answers_path(path: Path, sources: Sequence[Path]) -> None:
-    """Only earlier answers may be replaced. `sources` are the files and folders of --data."""
+def check_answers_path(path: Path, overwrite: bool, sources: Sequence[Path], model: str) -> None:
+    """`sources` are the files and folders of --data."""
     if (path.exists() and not path.is_file()) or path.suffix.lower() in _OTHER_FORMATS:
         raise UserError(f"--output is {path}, but it gets JSON Lines. Name a .jsonl file.")
-    if not path.exists() or not path.stat().st_size:
-        return
-    unsplit = [each.parent / each.name.partition(":")[0] for each in sources]  # of NAME:SPLIT
-    data = list(filter(Path.exists, [*sources, *unsplit]))
-    if any(place.samefile(each) for place in (path, *path.resolve().parents) for each in data):
-        raise UserError(f"The data in {path} would be replaced. Choose another --output.")
-    with path.open("rb") as file, suppress(ValueError, TypeError, IndexError):
-        if [*json.loads(file.readline(2**24))][-1] == "reply":
-            return
-    raise UserError(f"{path} holds something other than answers. Choose another --output.")
+    check_outputs([path], overwrite, sources, [model], "--output")
 
 
 class Answers:
@@ -56,9 +47,11 @@ class Answers:
 
 
 @contextmanager
-def writing_answers(path: Path, rows: Sequence[Mapping[str, Any]], job: str) -> Iterator[Answers]:
+def writing_answers(
+    path: Path, rows: Sequence[Mapping[str, Any]], job: str, overwrite: bool
+) -> Iterator[Answers]:
     """`job` is a fingerprint of all that decides the answers, so that no other work is mixed in."""
-    target = path.resolve() if path.is_symlink() else path  # a link stays a link
+    target = behind_link(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     answers = Answers(target.with_name(f"{target.name}.{job}.partial"), rows)
     if answers.kept_as != "reply":
@@ -73,5 +66,5 @@ def writing_answers(path: Path, rows: Sequence[Mapping[str, Any]], job: str) -> 
         else:
             answers.draft.unlink()
         raise
-    put_in_place(answers.draft, target)
+    deliver({target: answers.draft}, overwrite)
     say(f"Saved {count(len(rows), 'answer')} in {path}.")

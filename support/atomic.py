@@ -1,17 +1,23 @@
 """Changes folders so that a kill, a power cut or a full disk never leaves half a checkpoint."""
 
+import errno
 import json
 import os
+import re
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from filelock import FileLock
+
 from support.errors import UserError, first_line, is_out_of_memory
+from support.siblings import beside, old_place
 
 DRAFT = ".in-progress"
+PLAN = ".make-way.json"  # in a draft: what must leave before it moves up. See run/overwriting.py.
 # Where a finished run may wait to be moved up. Only format version 1 used the first.
 _WAITING = (".finished", DRAFT)
 
@@ -37,8 +43,16 @@ def sync(folder: Path) -> None:
             os.fsync(file.fileno())
 
 
+def give_usual_mode(folder: Path) -> None:
+    """safetensors writes files that only their owner can read. The folder shows the umask."""
+    for path in folder.rglob("*.safetensors"):
+        with suppress(OSError):  # some file systems have no modes
+            path.chmod(folder.stat().st_mode & 0o666)
+
+
 def seal(draft: Path, final: Path) -> None:
     """Give a complete folder its name in one move."""
+    give_usual_mode(draft)
     sync(draft)
     _patiently(draft.rename, final)
 
@@ -50,6 +64,29 @@ def _patiently(move: Callable[[Path], Path], target: Path) -> Path:
             return move(target)
         time.sleep(wait)
     return move(target)
+
+
+def move(path: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        _patiently(path.replace, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:  # what lies beside a mounted folder is on another disk
+            raise
+        with replacing(target) as draft:
+            shutil.copy2(path, draft)
+        path.unlink()
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Wait for any other process that holds this lock."""
+    with FileLock(path):
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # Windows may refuse. A file that stays blocks nothing.
+                path.unlink()
 
 
 @contextmanager
@@ -81,25 +118,62 @@ def finished_files(draft: Path) -> list[str] | None:
 def move_finished_run_up(folder: Path) -> None:
     """Put a finished run in the earlier one's place. If cut short, the next call goes on."""
     for draft in (folder / name for name in _WAITING):
-        if (listed := finished_files(draft)) is None:
+        if finished_files(draft) is None:
             continue
         try:
-            for path in files_of_run(folder):
-                if path.relative_to(folder).as_posix() not in [*listed, "run.json"]:
-                    path.unlink(missing_ok=True)
-                    with suppress(OSError):
-                        path.parent.rmdir()  # a subfolder that is now empty
-            for name in sorted(file_names(draft), key=lambda name: name == "run.json"):
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                with suppress(FileNotFoundError):  # another process has just moved it
-                    _patiently((draft / name).replace, folder / name)
+            with locked(folder / ".moving"):
+                if (listed := finished_files(draft)) is not None:  # else another process moved it
+                    _make_way(folder, draft / PLAN)
+                    _move_up(draft, folder, listed)
         except OSError as error:
             raise UserError(
                 f"A finished run could not be moved from {draft} ({first_line(error)}). Nothing is "
                 f"lost. Close any program that has {folder} open, and the next script that uses "
                 "the folder completes the move."
             ) from None
-        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _make_way(folder: Path, plan_file: Path) -> None:
+    """Move aside, or delete, what the plan lists and is really in the folder or beside it."""
+    if not plan_file.is_file():
+        return
+    plan = json.loads(plan_file.read_bytes())
+    old = old_place(folder, int(plan["number"] or 0))
+    inside = sorted(set(file_names(folder)) & set(plan["inside"]), key=_run_file_last)
+    moves = {beside(folder, name): beside(old, name) for name in _row_files(plan["beside"])}
+    for path, target in (moves | {folder / name: old / name for name in inside}).items():
+        if plan["number"] and path.is_file():
+            move(path, target)
+        path.unlink(missing_ok=True)
+    _drop_empty_folders(folder, inside)
+    plan_file.unlink()
+
+
+def _move_up(draft: Path, folder: Path, listed: list[str]) -> None:
+    earlier = {path.relative_to(folder).as_posix() for path in files_of_run(folder)}
+    for name in (unwanted := earlier - {*listed, "run.json"}):
+        (folder / name).unlink()
+    _drop_empty_folders(folder, unwanted)
+    rows = _row_files(json.loads((draft / "run.json").read_bytes()).get("beside", []))
+    for name in sorted(file_names(draft), key=_run_file_last):
+        move(draft / name, beside(folder, name) if name in rows else folder / name)
+    shutil.rmtree(draft, ignore_errors=True)
+
+
+def _run_file_last(name: str) -> bool:
+    return name == "run.json"
+
+
+def _row_files(names: list[str]) -> list[str]:
+    """A folder may come from anyone, and must not reach further than this."""
+    return [name for name in names if re.fullmatch(r"\w+\.jsonl", name)]
+
+
+def _drop_empty_folders(folder: Path, emptied: Iterable[str]) -> None:
+    for name in emptied:
+        for parent in Path(name).parents[:-1]:
+            with suppress(OSError):
+                (folder / parent).rmdir()
 
 
 def discard(folder: Path) -> None:
@@ -124,7 +198,13 @@ def writing_to(folder: Path, can_resume: bool = True) -> Iterator[None]:
         ) from None
 
 
-def check_room(folder: Path, total: int = 0, largest: int = 1, files: Sequence[str] = ()) -> None:
+def check_room(
+    folder: Path,
+    total: int = 0,
+    largest: int = 1,
+    files: Sequence[str] = (),
+    flag: str = "--output-dir",
+) -> None:
     """Before the work: that `total` bytes, a file of `largest`, and these files can be written."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -136,7 +216,7 @@ def check_room(folder: Path, total: int = 0, largest: int = 1, files: Sequence[s
     except OSError as error:
         raise UserError(
             f"Cannot write {error.filename or f'a file of {largest / 1e6:,.1f} MB in {folder}'} "
-            f"({error.strerror}). Lift that limit, or choose another --output-dir."
+            f"({error.strerror}). Lift that limit, or choose another {flag}."
         ) from None
     if free < total:
         raise UserError(

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, TypeVar, get_origin
+from typing import Any, NoReturn, TypeVar, get_origin
 
 import tyro
 
@@ -40,24 +40,29 @@ def run_script(
     try:
         main(_parse(settings, description))
     except UserError as error:
-        sys.exit(visible(f"Error: {error}"))
+        _fail(str(error), error)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         problem = f"{where}{error.strerror or error}"
         remedy = "Check the path, its permissions and the free space."
         if sys.platform == "win32" and len(os.path.abspath(error.filename or "")) >= 248:  # noqa: PTH100
             remedy = "Windows limits a path to 260 characters. Use a shorter one, such as C:\\llm."
-        sys.exit(visible(f"Error: {problem}. {remedy}"))
+        _fail(f"{problem}. {remedy}", error)
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        sys.exit(f"Error: out of memory. {_memory_advice(settings)}")
+        _fail(f"out of memory. {_memory_advice(settings)}", error)
     except Stopped as stop:
         say("Interrupted." if stop.is_finished else f"\n{stop} {_how_to_continue(settings)}")
         sys.exit(128 + (stop.signal or signal.SIGTERM))
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
         sys.exit(128 + signal.SIGINT)
+
+
+def _fail(message: str, error: Exception) -> NoReturn:
+    """A run that saved itself on the way out has said so in a note."""
+    sys.exit(visible("\n".join([f"Error: {message}", *getattr(error, "__notes__", [])])))
 
 
 def _unchecked(settings: type) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -44,6 +45,12 @@ def count(number: int, noun: str) -> str:
 
 def say(text: str = "", style: str | None = None, end: str = "\n") -> None:
     console.print(visible(text), style=style, end=end, soft_wrap=True)
+
+
+def say_aside(text: str) -> None:
+    """On standard error, for a script whose output may be piped into another program."""
+    if not console.quiet:
+        print(visible(text), file=sys.stderr)
 
 
 def heading(text: str) -> None:

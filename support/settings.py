@@ -157,7 +157,14 @@ class MachineSettings(Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainSettings(DataSettings, MachineSettings):
+class OutputSettings(Checked):
+    overwrite: bool = False
+    """Delete what stands where the output goes. Without this, earlier output is moved aside to
+    NAME.old-1, and a file of yours is left alone."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(OutputSettings, DataSettings, MachineSettings):
     """What the training loops share."""
 
     model: str = GPT2

@@ -1,20 +1,20 @@
 """Decides what an evaluation compares: which models, against which reference, on which rows."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar
 
 from pydantic import PositiveInt
 
-from support.commands import script
 from support.console import count, say, warn
 from support.errors import UserError
 from support.evaluation.multiple_choice import Question, read_questions
+from support.evaluation.parents import reference_of, usual_models, with_true_parents
 from support.evaluation.scoring import Scorer, load_reward
 from support.evaluation.text_metrics import ENDS_WITH_EXAMPLE
-from support.lm.hub import full_name, is_local
+from support.lm.hub import full_name
 from support.lm.models import load_config, refuse_reward_model
 from support.lm.templates import Template, default_template
 from support.lm.tokenizer import read_tokenizer
@@ -26,19 +26,20 @@ from support.run.checkpoint import open_checkpoint
 from support.run.data import check_characters
 from support.run.inheriting import for_another_file, inherit
 from support.run.run_file import RunFile, read_run
-from support.settings import SFT_DIR, STAGES, DataSettings, MachineSettings, RewardName
+from support.settings import DataSettings, MachineSettings, OutputSettings, RewardName
 
 GENERAL_TEXT = PROJECT / "support" / "data" / "general_text.jsonl"
+_SAVED_PAIRS = "held_out_pairs.jsonl"
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateSettings(DataSettings, MachineSettings):
+class EvaluateSettings(OutputSettings, DataSettings, MachineSettings):
     val_fraction: ClassVar[None] = None  # type: ignore[misc]
     val_data: ClassVar[None] = None  # type: ignore[misc]
 
     models: list[str] = field(default_factory=list)
     """Folders or Hugging Face names, each compared with the one before it. By default the base
-    model, checkpoints/sft and checkpoints/dpo."""
+    model, checkpoints/sft, and checkpoints/dpo if it was trained from that."""
     pairs: Path | None = None
     """Preference pairs to rank. By default the pairs that the DPO run held out."""
     reference: str | None = None
@@ -96,6 +97,7 @@ class Lineup:
     reward: Scorer | None = None
     system: str | None = None
     multiple_choice: list[Question] = field(default_factory=list)
+    files: Sequence[Path] = ()  # that the rows were read from
 
     @property
     def questions(self) -> list[Record]:
@@ -114,7 +116,8 @@ def choose_lineup(
     """`rewards` are the shipped ones, by name."""
     warnings: list[str] = []
     reward = load_reward(settings.reward, rewards or {}, settings) if settings.reward else None
-    names = _label(settings.models) if settings.models else _usual_models(warnings)
+    models = settings.models if settings.reference else with_true_parents(settings.models)
+    names = _label(models) if models else usual_models(warnings)
     for name in settings.models:
         refuse_reward_model(name, load_config(name))
     runs = {name: read_run(name) for name in names.values()}
@@ -134,13 +137,15 @@ def choose_lineup(
             warnings.append(f"{name} was trained with another --system than is used here. Pass it.")
 
     pairs = [row for row in rows if row.rejected is not None]
-    saved_pairs = Path(last_aligned or "") / "held_out_pairs.jsonl"
+    saved_pairs = last_aligned and trained[last_aligned].rows_file(last_aligned, _SAVED_PAIRS)
     if settings.pairs:
         prompt_column = settings.prompt_column if settings.chosen_column else None
         reading = replace(settings, prompt_column=prompt_column, response_column=None)
         pairs = _read_pairs(read_data_file(settings.pairs, reading), trained, settings, warnings)
-    elif last_aligned and saved_pairs.is_file() and saved_pairs.stat().st_size and not pairs:
+    elif saved_pairs and saved_pairs.is_file() and saved_pairs.stat().st_size and not pairs:
         pairs = _read_pairs(read_data_file(saved_pairs), trained, settings, warnings)
+    elif saved_pairs and saved_pairs.name != _SAVED_PAIRS and not (pairs or saved_pairs.exists()):
+        warnings.append(f"{saved_pairs.name} is not beside its model. Pass it as --pairs.")
 
     def enter(label: str, name: str) -> Entrant:
         # An untrained model gets the others' template, unless that needs tokens which it lacks.
@@ -157,7 +162,7 @@ def choose_lineup(
     entrants = [enter(label, name) for label, name in names.items()]
     wanted = settings.reference or entrants[0].name
     if last_aligned and not settings.reference:
-        wanted = _parent_of(last_aligned, trained[last_aligned], entrants, warnings)
+        wanted = reference_of(last_aligned, trained[last_aligned], list(names.values()), warnings)
     among = (entrant for entrant in entrants if full_name(entrant.name) == full_name(wanted))
     reference = next(among, None) or enter(Path(wanted).name, wanted)
 
@@ -199,6 +204,7 @@ def choose_lineup(
         reward,
         settings.system,
         read_questions(settings.system) if settings.multiple_choice else [],
+        files=[*file.files, *settings.data],
     )
 
 
@@ -215,47 +221,15 @@ def _training_rows(run: RunFile, scored: DataFile, warnings: list[str]) -> list[
     return [row for row in file.records if row.kind == "reply" and row.reply and row.key in keys]
 
 
-def _usual_models(warnings: list[str]) -> dict[str, str]:
-    run = read_run(SFT_DIR)
-    if not run:
-        raise UserError(f"{SFT_DIR} has no run.json to name its base model. Pass --models.")
-    names = {"base": run.base}
-    for folder in list(STAGES)[list(STAGES).index(SFT_DIR) :]:
-        if (folder / "config.json").is_file():
-            names[folder.name.upper()] = str(folder)
-        else:
-            warnings.append(
-                f"{folder.name.upper()} has not been run, so only {' and '.join(names)} are "
-                f"compared. See {script(STAGES[folder])}."
-            )
-    return names
-
-
 def _label(models: list[str]) -> dict[str, str]:
     """A short name for each, and a number for one that stands twice."""
     short = [Path(name).name or name for name in models]
-    labels = short if len(set(short)) == len(set(models)) else models
+    longer = [Path(*Path(name).parts[-2:]).as_posix() for name in models]
+    labels = short if len(set(short)) == len(set(models)) else longer
     return {
         f"{label} ({index + 1})" if labels.count(label) > 1 else label: name
         for index, (label, name) in enumerate(zip(labels, models, strict=True))
     }
-
-
-def _parent_of(name: str, run: RunFile, entrants: list[Entrant], warnings: list[str]) -> str:
-    """The model that a run started from, even if its folder has moved since."""
-    for entrant in entrants:
-        if entrant.run and entrant.run.id == run.parent_id:
-            return entrant.name
-    if is_local(run.parent) and not Path(run.parent).is_dir():
-        warnings.append(f"{run.parent}, where {name} started, is gone. The first model stands in.")
-        return entrants[0].name
-    parent = read_run(run.parent)
-    if (parent.id if parent else "") != run.parent_id:
-        warnings.append(
-            f"{name} started from an earlier {Path(run.parent).name} than the one there now, so "
-            "the metrics do not show what its training did. Train it again."
-        )
-    return run.parent
 
 
 def _read_pairs(

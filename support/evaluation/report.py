@@ -23,6 +23,7 @@ from support.evaluation.metrics import (
 )
 from support.evaluation.text_metrics import ENDS_WITH_EXAMPLE
 from support.lm.tokenizer import Tokenizer
+from support.outputs import writing
 from support.rows.records import DEMO_PROMPTS, prompt_text
 from support.run.plot import plot_run
 from support.run.run_file import read_metrics
@@ -31,10 +32,17 @@ REPLIES_SHOWN = 15
 PAIRS_SHOWN = 4  # of the best ranked, and of the worst
 
 
-def publish(summary: dict[str, Any], results: list[Measured], folder: Path) -> None:
-    (folder / "results.json").write_text(json.dumps(summary, indent=1) + "\n", encoding="utf-8")
-    (folder / "comparison.png").write_bytes(_png(plot_comparison(summary["models"])))
-    (folder / "report.html").write_text(_page(summary, results), encoding="utf-8")
+def report_files(folder: Path) -> list[Path]:
+    return [folder / name for name in ("report.html", "results.json", "comparison.png")]
+
+
+def publish(
+    summary: dict[str, Any], results: list[Measured], folder: Path, overwrite: bool
+) -> None:
+    with writing(report_files(folder), overwrite) as (page, numbers, plot):
+        page.write_text(_page(summary, results), encoding="utf-8")
+        numbers.write_text(json.dumps(summary, indent=1) + "\n", encoding="utf-8")
+        plot.write_bytes(_png(plot_comparison(summary["models"])))
     _print(summary)
     say(f"\nSaved report.html, results.json and comparison.png in {folder}.")
     say(f"Next: open the report in a browser, or run {command('generate.py')}")

@@ -36,10 +36,14 @@ def add_adapters(model: Model, rank: int, template: Template, quiet: bool = Fals
     return model
 
 
-def merge_adapters(model: Model, folder: Path) -> Model:
+def merge_adapters(model: Model, folder: Path, base_name: str) -> Model:
     """Save any adapters in `folder`/adapter, then add them into the weights."""
     if not hasattr(model, "peft_config"):
         return model
+    # Left alone, peft would write down where on this machine the model was loaded from.
+    base = model.get_base_model()
+    base.name_or_path = base.config.name_or_path = base_name
+    model.active_peft_config.base_model_name_or_path = base_name
     with warnings.catch_warnings(action="ignore"):
         model.save_pretrained(folder / "adapter", save_embedding_layers=False)
         return model.merge_and_unload().requires_grad_()

@@ -27,6 +27,7 @@ from support.run.recipe import fingerprint
 from support.run.run_file import RunFile, read_run
 from support.run.saves import as_resumed
 from support.settings import GPT2, filled_in
+from support.siblings import beside
 
 _TOKEN_FILE = re.compile(r"tokens-[0-9a-f]{16}\.bin")
 
@@ -67,7 +68,8 @@ def prepare_text(given: TextSettings) -> Corpus:
     texts = _read(settings, parent)
     tokenizer = _choose_tokenizer(settings, texts)
     names = [fingerprint([text.fingerprint, tokenizer.fingerprint]) for text in texts]
-    files = [(settings.tokens_dir or settings.output_dir) / f"tokens-{name}.bin" for name in names]
+    cache = settings.tokens_dir or beside(settings.output_dir, "tokens")  # it is the whole text
+    files = [cache / f"tokens-{name}.bin" for name in names]
     streams = [token_stream(t.pieces(), tokenizer, f) for t, f in zip(texts, files, strict=True)]
     if len(streams) == 1:
         share = 0 if texts[0].rows else settings.val_fraction or 0
@@ -76,7 +78,8 @@ def prepare_text(given: TextSettings) -> Corpus:
     _check_length(texts[0].path, train, "to train on", "")
     if len(held_out.tokens):
         _check_length(texts[-1].path, held_out, "held out", " or pass --val-fraction 0,")
-    for file in settings.output_dir.glob("tokens-*.bin") if not settings.tokens_dir else ():
+    cached = [*cache.glob("tokens-*.bin"), *settings.output_dir.glob("tokens-*.bin")]
+    for file in cached if not settings.tokens_dir else ():
         if _TOKEN_FILE.fullmatch(file.name) and file not in files:  # of another text or tokenizer
             file.unlink(missing_ok=True)
 

@@ -45,7 +45,8 @@ class TextSettings(TrainSettings):
     output_dir: Path = PRETRAIN_DIR
     """Where the trained model goes."""
     tokens_dir: Path | None = None
-    """Where the tokenized text is kept, so that runs can share it. By default --output-dir."""
+    """Where the tokenized text is kept, so that runs can share it. By default beside --output-dir,
+    as NAME.tokens."""
     max_steps: PositiveInt | None = None
     """Optimizer steps. By default 2,000, or 60 with --model."""
     epochs: PositiveFloat | None = None

@@ -28,7 +28,7 @@ def require_pairs(records: list[Record]) -> None:
     if single := next((record for record in records if record.rejected is None), None):
         raise UserError(
             f'{single.place("The data")}: this is no pair. Give it "chosen" and "rejected", or '
-            "use a file of pairs, such as the pairs.jsonl that a DPO run saves."
+            "use a file of pairs, such as the checkpoints/dpo.pairs.jsonl that a DPO run saves."
         )
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from rich.text import Text
 
 from support.console import console, count, say, visible, warn
-from support.errors import UserError
 from support.lm.tokenizer import Tokenizer
+from support.outputs import writing
 from support.rows.records import IGNORE, Record, prompt_text
 
 # Control codes, the no-break and zero-width spaces, and an accent stored apart from its letter.
@@ -75,17 +75,9 @@ def show_oddities(records: Sequence[Record], tokenizer: Tokenizer) -> None:
 
 
 def export(
-    examples: Iterable[tuple[Sequence[int], Sequence[int]]], path: Path, sources: Sequence[Path]
+    examples: Iterable[tuple[Sequence[int], Sequence[int]]], path: Path, overwrite: bool
 ) -> None:
-    if path.is_file():  # only an earlier export may be replaced
-        with path.open("rb") as earlier:
-            is_read = any(each.exists() and path.samefile(each) for each in sources)
-            if is_read or earlier.read(12) not in (b"", b'{"input_ids"'):
-                raise UserError(
-                    f"--export would overwrite the data in {path}. Choose another name."
-                )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", encoding="utf-8") as file:
+    with writing([path], overwrite) as [draft], draft.open("w", encoding="utf-8") as file:
         for input_ids, labels in examples:
             file.write(json.dumps({"input_ids": list(input_ids), "labels": list(labels)}) + "\n")
     say(f"Wrote the examples, unshifted, to {path}.")

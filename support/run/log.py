@@ -14,6 +14,7 @@ from support.errors import UserError
 from support.run.checking import best_checked_step
 from support.run.processes import Processes
 from support.run.run_file import held_out_losses
+from support.run.stored_paths import shown_settings
 
 _CHECKS_SHOWN = ("reward", "loss", "exact_match")
 
@@ -43,7 +44,7 @@ class RunLog:
     def tracking(self, total: int) -> Iterator[None]:
         self._total, accelerator = total, self.processes.accelerator
         self._task = self._bar.add_task("Training", total=total, completed=self.step)
-        flags = {name: str(value) for name, value in vars(self.settings).items()}
+        flags = shown_settings(self.settings)
         redone = {"tensorboard": {"purge_step": self.step + 1}}  # hides steps that a kill undid
         accelerator.init_trackers("fine-tune-llm", flags, redone)
         try:

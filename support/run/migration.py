@@ -39,6 +39,8 @@ def migrate(stored: Stored) -> Stored:
     recipe |= {flag(name): value for name, value in defaults.items()}
     if recipe["model"] and PureWindowsPath(recipe["model"]).root:  # it reads / as well as \\
         recipe["model"] = PureWindowsPath(recipe["model"]).name
+    if reward := recipe.get("--reward"):
+        recipe["--reward"] = PureWindowsPath(reward).name
 
     shipped = _SHIPPED_FILES.get(recipe["data"][:16])
     # Pretraining's fingerprint is of the text that it made of the rows, which depends on the split.
@@ -47,13 +49,16 @@ def migrate(stored: Stored) -> Stored:
 
     if is_save:
         new["remembered"] = _remembered(new.get("remembered", {}))
-        return new
+        return new | {"remembers_beside": False, "unchecked": None}
 
     new["id"] = fingerprint(stored["recipe"])  # later runs name their parent by this
     new["reply_limit"] = None
     new.setdefault("is_base_model", method == "pretrain")
     new.setdefault("has_reference", method == "dpo")
+    new["beside"] = []  # its pairs lie inside the folder
     settings = new["settings"]
+    if str(settings.get("reward")).startswith("."):  # from a working directory that is not known
+        settings["reward"] = recipe["--reward"]
     settings |= absent | settings | {n: v for n, v in defaults.items() if n not in _NOT_HANDED_ON}
     if "max_length" in defaults:  # the later steps are not to cut their rows there too
         settings["max_length"] = None

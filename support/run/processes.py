@@ -51,6 +51,7 @@ class Processes:
         self.machine = machine
         self.model: Model = None  # as it is underneath any wrapper
         self._wrapped: Model = None
+        self.optimizer: Any = None
         self._has_gradient = False
         self.ready_at = time.perf_counter()
 
@@ -59,9 +60,9 @@ class Processes:
         self.model = model
         if self.accelerator.use_distributed and not self.sharding:
             model = Relay(model)
-        self._wrapped, optimizer = self.accelerator.prepare(model, optimizer)
+        self._wrapped, self.optimizer = self.accelerator.prepare(model, optimizer)
         self.ready_at = time.perf_counter()  # a run's clock leaves out the loading
-        return self._wrapped, optimizer
+        return self._wrapped, self.optimizer
 
     def my_share(self, batches: Sequence[Batch]) -> Iterator[tuple[Batch, bool]]:
         """This process's batches, and whether each counts. All must call the model equally often,

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from support.settings import TrainSettings, flag
@@ -13,7 +14,7 @@ Recipe = dict[str, Any]
 FREE = (
     *("data", "val_data", "val_fraction", "skip_bad_rows", "model", "output_dir", "tokens_dir"),
     *("resume", "save_every", "keep_last", "log_every", "eval_every", "report_to"),
-    *("device", "gradient_checkpointing", "attention"),
+    *("device", "gradient_checkpointing", "attention", "overwrite"),
 )
 _CONTENTS = {
     "data": "the text of --data",
@@ -31,6 +32,8 @@ def chooses_best(settings: TrainSettings) -> bool:
 
 def make_recipe(settings: TrainSettings, **facts: object) -> Recipe:
     flags = {name: value for name, value in asdict(settings).items() if name not in FREE}
+    if isinstance(flags.get("reward"), str):  # its file or folder counts by content too
+        flags["reward"] = Path(flags["reward"]).name
     if chooses_best(settings):
         flags["eval_every"] = settings.eval_every
     return json.loads(json.dumps(facts | {flag(name): value for name, value in flags.items()}))
@@ -38,6 +41,13 @@ def make_recipe(settings: TrainSettings, **facts: object) -> Recipe:
 
 def fingerprint(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def is_mended(stored: Recipe, now: Recipe) -> bool:
+    """Whether nothing differs but the text of the reward's Python file."""
+    is_code = ".py:" in str(now.get("--reward")).lower()
+    differing = {name for name in stored.keys() & now.keys() if stored[name] != now[name]}
+    return is_code and differing == {"reward_file"}
 
 
 def describe_changes(stored: Recipe, now: Recipe) -> str:

@@ -3,10 +3,12 @@
 It chooses the device, shares the batches out among processes, logs, saves, resumes, and fills the
 output folder. With one process on a CPU, `backward` and `clip_gradients` are PyTorch's own calls.
 
-A run writes into a draft folder. An earlier checkpoint stays whole until the new one is complete.
-A plot or a tracker that fails costs only a note.
+A run writes into a draft folder. An earlier checkpoint stays whole until the new one is complete,
+and is then moved aside. A plot or a tracker that fails costs only a note. Any other failure in the
+loop saves the last whole step.
 """
 
+import math
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
@@ -17,7 +19,15 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
-from support.atomic import DRAFT, file_names, finished_files, move_finished_run_up, sync, writing_to
+from support.atomic import (
+    DRAFT,
+    file_names,
+    finished_files,
+    give_usual_mode,
+    move_finished_run_up,
+    sync,
+    writing_to,
+)
 from support.console import only_a_note, say
 from support.errors import Stopped, UserError
 from support.lm.hub import full_name, is_local, weights_fingerprint
@@ -28,7 +38,7 @@ from support.run.batches import TOKENS_ELSEWHERE, TOKENS_ON_CUDA, MicroBatch, mi
 from support.run.checking import describe_choice, set_aside
 from support.run.data import Data, stored_keys
 from support.run.log import RunLog
-from support.run.overwriting import check_output_dir, sole_use
+from support.run.overwriting import check_output_dir, plan_to_make_way, say_where_it_went, sole_use
 from support.run.plot import plot_run
 from support.run.processes import Processes
 from support.run.recipe import fingerprint, make_recipe
@@ -37,6 +47,7 @@ from support.run.save_tensors import read_state
 from support.run.saves import Saves
 from support.run.signals import deferred_signals
 from support.run.trainable import load_trainable, whole_model
+from support.siblings import beside
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -52,7 +63,7 @@ class Run:
         *,
         shown: Sequence[str] = ("loss",),  # the metrics to print; all of them are logged
         plot: str = "loss.png",  # the file for their curves
-        files: Sequence[str] = (),  # what the script itself writes into `folder`
+        files: Sequence[str] = (),  # rows that the script writes in `folder`; they end up beside it
         has_reference: bool = False,  # evaluation then measures from the starting model
         is_base_model: bool = False,  # later steps then take neither its data nor its template
         can_shard: bool = True,  # whether it works with the weights split between processes
@@ -90,6 +101,9 @@ class Run:
         self._log = RunLog(self.folder, processes, shown)
         self._metrics: dict[str, float] = {}  # of the step that is under way
         self._signals: list[int] = []
+        self._validate: Validate = dict
+        self._is_whole = False  # whether weights, optimizer and log could be saved this instant
+        self._unchecked: dict[str, Any] | None = None  # of a step that awaits its validation
         self._training = ExitStack()  # holds signals back, and keeps the progress bar up
 
     def __enter__(self) -> Self:
@@ -108,7 +122,7 @@ class Run:
             if self.is_finished:
                 say(f"The run in {output_dir} has already finished.")
             else:
-                check_output_dir(self.settings, (self._plot, *self._files))
+                check_output_dir(self.settings, [self._plot], self._files)
                 if self.is_main:
                     shutil.rmtree(self.folder, ignore_errors=True)  # left by a run that was killed
                     self.folder.mkdir()
@@ -117,8 +131,40 @@ class Run:
             self._held = held.pop_all()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._held.close()
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        with self._held:
+            if error and not isinstance(error, Stopped):
+                self._save_after(error)
+
+    def _can_save_alone(self) -> bool:
+        return self._is_whole and not self.is_sharded
+
+    def _save_after(self, error: BaseException) -> None:
+        """Save the last whole step, if there is one, and add to the error how to go on."""
+        can_save, self._is_whole, step = self._can_save_alone(), False, None
+        if can_save and (self._log.step or self._unchecked):
+            with only_a_note("the run could not be saved"):
+                if self._is_finite():
+                    state = self._scheduler, self._log, self.template
+                    step = self._saves.save_alone(*state, self._unchecked)
+        # When one process stops, the others learn of it by an error.
+        is_told = self._signals and self._processes.count > 1 and isinstance(error, RuntimeError)
+        if step and (is_told or isinstance(error, KeyboardInterrupt)):
+            raise Stopped(step, self._saves.path(step), next(iter(self._signals), None)) from None
+        if step:
+            error.add_note(
+                f"Step {step} is saved in {self._saves.path(step)}. To go on from there, run the "
+                "same command with --resume."
+            )
+        elif self._log.step and (save := self._saves.latest):
+            error.add_note(f"The last save is {save}.")
+
+    def _is_finite(self) -> bool:
+        metrics = self._unchecked["metrics"] if self._unchecked else {}
+        # With fp16 a gradient may overflow, and the step is then skipped.
+        values = [v for name, v in metrics.items() if name != "grad_norm" or not self.machine.fp16]
+        weights = (weight for weight in self.model.parameters() if weight.requires_grad)
+        return all(map(math.isfinite, values)) and all(w.sum().isfinite() for w in weights)
 
     def _drop_unfinished_draft(self) -> None:
         if finished_files(self.folder) is None:
@@ -143,21 +189,29 @@ class Run:
 
     def validate_before_training(self, validate: Validate) -> bool:
         """Returns whether it did, since a resumed run has done so already."""
+        self._validate = validate
         if not self._saves.resumed:
             self._log.before_training(self._processes.from_main(validate()))
         return not self._saves.resumed
 
     # In the loop
 
-    def steps(self, plan: Sequence[Item]) -> Iterator[tuple[int, Item]]:
-        """enumerate(plan, start=1), but from where --resume left off."""
+    def steps(
+        self, plan: Sequence[Item], validate: Validate | None = None
+    ) -> Iterator[tuple[int, Item]]:
+        """enumerate(plan, start=1), but from where --resume left off. That may be in the middle of
+        a check, so a loop that does not validate before training passes its `validate` here."""
         self._total = len(plan)
         self._saves.check_room(self._total)
         if self._saves.resumed:
             self._saves.restore(self._scheduler, self._log)
-        self._signals = self._training.enter_context(deferred_signals())
+        self._signals = self._training.enter_context(deferred_signals(self._can_save_alone))
         self._training.enter_context(self._log.tracking(self._total))
+        if unchecked := self._saves.resumed.get("unchecked"):
+            self._metrics, self._rate = unchecked["metrics"], unchecked["rate"]
+            self.validate_and_save_if_due(self._log.step + 1, validate or self._validate)
         for step in range(self._log.step + 1, self._total + 1):
+            self._is_whole = True
             self._metrics, self._rate = {}, self._optimizer.param_groups[0]["lr"]
             yield step, plan[step - 1]
 
@@ -182,12 +236,16 @@ class Run:
 
     def clip_gradients(self, limit: float) -> None:
         self._metrics["grad_norm"] = self._processes.clip_gradients(limit)
+        self._is_whole = False  # the optimizer's step comes next
 
     def validate_and_save_if_due(self, step: int, validate: Validate) -> bool:
         """Ends a step, writes its metrics, and returns whether it validated. After Ctrl-C or
         SIGTERM, it saves and raises Stopped."""
+        self._unchecked = {"metrics": self._metrics, "rate": self._rate}
+        self._is_whole = True
         is_due = self._log.is_time_to_validate(step)
         held_out = self._processes.from_main(validate()) if is_due else {}
+        self._is_whole, self._unchecked = False, None  # the log may find that the step diverged
         self._log.write(step, self._metrics, self._rate, held_out)
 
         every, is_last = self.settings.save_every, step == self._total
@@ -258,12 +316,13 @@ class Run:
         A signal that came too late to stop the training raises Stopped once that is done.
         """
         draft, folder, processes = self.folder, self.settings.output_dir, self._processes
-        with self._training, deferred_signals() as signals:
+        old = None  # where an earlier model goes
+        with self._training:
             self._go_back_to_best()
             with writing_to(folder, self._saves.can_resume):
                 model = whole_model(self.template, processes, draft)
                 if self.is_main:
-                    self._write(model, stored_keys(trained_on))
+                    old = self._write(model, stored_keys(trained_on))
             if self.is_main:
                 move_finished_run_up(folder)
                 with only_a_note("the run's saves could not be removed"):
@@ -272,8 +331,11 @@ class Run:
         has_plot = (folder / self._plot).is_file()
         drawn = f", metrics.jsonl and {self._plot}" if has_plot else " and metrics.jsonl"
         say(f"\nSaved the model{drawn} in {folder}.")
-        signals = self._signals + signals
-        if any(processes.sum([len(signals)])):
+        if self._files:
+            say(f"Beside it: {', '.join(str(beside(folder, name)) for name in self._files)}.")
+        if old:
+            say_where_it_went(old)
+        if any(processes.sum([len(signals := self._signals)])):
             raise Stopped(self._log.step, folder, next(iter(signals), None), is_finished=True)
         return model
 
@@ -289,13 +351,18 @@ class Run:
         elif log.kept_step != log.step:
             read_state(self._saves.path(log.kept_step), processes)
 
-    def _write(self, model: Model, trained_on: set[str]) -> None:
-        """run.json comes last, since it marks the draft as complete."""
+    def _write(self, model: Model, trained_on: set[str]) -> Path | None:
+        """run.json comes last, since it marks the draft as complete. Returns where any earlier
+        model is to go."""
         data, settings, draft = self._data, self.settings, self.folder
         save_model(model, self.template, draft, settings.system)
         with only_a_note(f"{self._plot} could not be drawn"):
             plot_run(self._log.initial, self._log.lines).savefig(draft / self._plot)
         earlier, parent = data.parent, full_name(settings.model) if settings.model else ""
+        flags = {name: value for name, value in vars(settings).items() if name not in _PLACES}
+        if self._recipe.get("reward_file"):
+            flags["reward"] = str(Path(flags["reward"]).expanduser().resolve())
+        rows = [name for name in self._files if (draft / name).is_file()]
         run_file = RunFile(
             id=fingerprint(self._recipe),
             method=self._method,
@@ -303,7 +370,7 @@ class Run:
             parent_id=earlier.id if earlier else "",
             base=earlier.base if earlier and not earlier.is_base_model else parent,
             template=self.template.name,
-            settings={name: v for name, v in vars(settings).items() if name not in _PLACES},
+            settings=flags,
             defaults=data.defaults,
             recipe=self._recipe,
             step=self._log.kept_step,
@@ -312,12 +379,17 @@ class Run:
             held_out=sorted(stored_keys(data.held_out)),
             trained_on=sorted(trained_on.union(earlier.trained_on if earlier else ())),
             initial_metrics=self._log.initial,
-            files=file_names(draft),
+            files=[name for name in file_names(draft) if name not in rows],
+            beside=rows,
             **self._roles,
         )
+        old_saves = self._saves.of_finished_runs()
+        old = plan_to_make_way(settings.output_dir, settings.overwrite, rows, old_saves)
+        give_usual_mode(draft)
         sync(draft)
         (draft / "run.json").write_text(run_file.to_json(settings.output_dir), encoding="utf-8")
         sync(draft)
+        return old
 
 
 _PLACES = ("model", "output_dir", "tokens_dir")  # settings that say only where something lies

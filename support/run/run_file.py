@@ -12,7 +12,8 @@ from support.errors import UserError
 from support.lm.hub import is_local, model_folder
 from support.run.migration import migrate
 from support.run.stored_paths import found_path, stored_path
-from support.settings import SFT_DIR, STAGES, TemplateName
+from support.settings import TemplateName
+from support.siblings import beside
 
 FORMAT_VERSION = 2  # of run.json, and of a save's state.json
 
@@ -21,7 +22,7 @@ FORMAT_VERSION = 2  # of run.json, and of a save's state.json
 class RunFile:
     """A prompt's key is its hash, Record.key. stored_paths.py says how paths are written."""
 
-    id: str  # changes when the folder is trained again with other data or settings
+    id: str  # a hash of the recipe. lineage.py compares the weights as well.
     method: str  # as the training script names it
     parent: str  # the model that this run started from, or "" for random weights
     parent_id: str  # the `id` of the parent's run, or "" if it had none
@@ -38,7 +39,12 @@ class RunFile:
     initial_metrics: dict[str, float]  # on held-out data, before the first step
     is_base_model: bool  # then it hands no data or template on
     has_reference: bool  # whether it was trained against its parent
-    files: list[str]  # what the run wrote, and a later one may replace
+    files: list[str]  # what the run wrote in the folder, and a later one moves aside
+    beside: list[str]  # its files of rows. For pairs.jsonl, that is FOLDER.pairs.jsonl.
+
+    def rows_file(self, folder: str | Path, name: str) -> Path:
+        folder = Path(folder).expanduser()
+        return beside(folder, name) if name in self.beside else folder / name
 
     def to_json(self, folder: Path) -> str:
         """As it is to stand in `folder`."""
@@ -48,17 +54,14 @@ class RunFile:
     def _with_paths(self, convert: Any) -> "RunFile":
         settings = self.settings | {"data": list(map(convert, self.settings["data"]))}
         settings["val_data"] = settings.get("val_data") and convert(settings["val_data"])
+        if self.recipe.get("reward_file"):  # then it is a path, and no rule's name
+            settings["reward"] = convert(settings["reward"])
         return replace(
             self, parent=convert(self.parent), base=convert(self.base), settings=settings
         )
 
 
 _RUN_FILE = TypeAdapter(RunFile)
-
-
-def latest_checkpoint() -> str:
-    made = (path for path in reversed(STAGES) if (path / "config.json").is_file())
-    return str(next(made, SFT_DIR))
 
 
 def read_run(model: str | Path) -> RunFile | None:

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,17 +31,30 @@ def _weights_file(folder: Path, processes: Processes) -> Path:
     return folder / ("model.safetensors" if _trains_everything(processes) else "lora.safetensors")
 
 
-def write_state(folder: Path, processes: Processes, template: Template) -> None:
+def write_state(
+    folder: Path, processes: Processes, template: Template, alone: bool = False
+) -> None:
+    """`alone`, one process writes for all. Unless they shard, each holds the whole state."""
     from safetensors.torch import save_file
 
     # accelerate would write the frozen weights too, and under its wrappers' names.
     with processes.accelerator.register_save_state_pre_hook(lambda _, weights, __: weights.clear()):
         processes.accelerator.save_state(str(folder))
-    if processes.is_main and not processes.sharding:
+    if alone:
+        _stand_in_for_others(folder, processes)
+    if (processes.is_main or alone) and not processes.sharding:
         weights = {name: w.detach().contiguous() for name, w in _trained_weights(processes).items()}
         save_file(weights, _weights_file(folder, processes), metadata={"format": "pt"})
         if _trains_everything(processes):  # then the save is a model folder as well
             save_description(processes.model, template, folder, processes.settings.system)
+
+
+def _stand_in_for_others(folder: Path, processes: Processes) -> None:
+    own = folder / f"random_states_{processes.accelerator.process_index}.pkl"
+    for other in {folder / f"random_states_{i}.pkl" for i in range(processes.count)} - {own}:
+        shutil.copyfile(own, other)
+    if not processes.is_main:  # accelerate leaves this file to the main process
+        torch.save(processes.optimizer.state_dict(), folder / "optimizer.bin")
 
 
 def read_state(folder: Path, processes: Processes) -> None:

@@ -1,24 +1,34 @@
 """Saves a run as it goes, and takes it up again from the last save.
 
-A save holds the weights, optimizer, schedule, random state, metrics, and what a script asked it to
-remember, such as DPO's pairs and reference scores. It is written under another name, then renamed.
+A save holds the weights, optimizer, schedule, random state and metrics. It is written under another
+name, then renamed. What a script asked it to remember lies elsewhere: see remembered.py.
 
 Saves lie in saves-<hash of the recipe>/step-<N>. So a run with other data or settings neither
 replaces nor resumes them. A run that starts afresh beside saves of its own recipe takes a folder
-with the next number, saves-<hash>-2, so it never reads or prunes those either.
+with the next number, saves-<hash>-2, so it never reads or prunes those either. Of several such
+folders, --resume takes the one that got furthest.
 """
 
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
 
-from support.atomic import DRAFT, check_room, discard, move_finished_run_up, seal, writing_to
+from support.atomic import (
+    DRAFT,
+    check_room,
+    discard,
+    locked,
+    move_finished_run_up,
+    replacing,
+    seal,
+    writing_to,
+)
 from support.console import say, warn
 from support.errors import UserError
 from support.lm.templates import Template
@@ -32,8 +42,10 @@ from support.run.recipe import (
     chooses_best,
     describe_changes,
     fingerprint,
+    is_mended,
     make_recipe,
 )
+from support.run.remembered import forget_deleted_saves, read_remembered, write_remembered
 from support.run.run_file import FORMAT_VERSION, read_stored, run_in
 from support.run.save_tensors import read_state, write_state
 from support.run.stored_paths import found_path
@@ -75,6 +87,7 @@ class Saves:
         self.recipe, self.defaults, self.processes = recipe, defaults, processes
         self.settings: TrainSettings = processes.settings
         self.resumed: dict[str, Any] = {}  # the state.json of the save to go on from
+        self.remembered: dict[str, Any] = {}
         self.is_finished = False
         output_dir = self.settings.output_dir
         if processes.is_main:
@@ -86,21 +99,19 @@ class Saves:
         self.folder = self._unused_folder()
         if self.settings.resume:
             self._find_where_to_go_on(others)
-        elif self._alike and (self._alike[-1] / _UNFINISHED).exists():
-            last = _saves_in(self._alike[-1])[-1]
-            warn(f"starting afresh, though --resume would go on from {last}.")
-        for save in others:
-            warn(f"{save.parent} holds another run's saves. Delete it if you need the space.")
-        self.remembered: dict[str, Any] = self.resumed.get("remembered", {})
+        elif unfinished := list(filter(_is_unfinished, self._alike)):
+            warn(f"starting afresh, though --resume would go on from {_furthest(unfinished)}.")
+        for folder in (save.parent for save in others if save.parent != self.folder):
+            if _is_unfinished(folder):
+                warn(f"{folder} holds another run's saves. Delete it if you need the space.")
 
     @property
     def can_resume(self) -> bool:
         return bool(_saves_in(self.folder))
 
     def _has_this_recipe(self, folder: Path) -> bool:
-        for save in _saves_in(folder):
-            with suppress(UserError):  # a damaged save is reported if it comes to be needed
-                return not self._changes(_read_progress(save)["recipe"])
+        if recipe := _recipe_of(folder):
+            return not self._changes(recipe)
         return folder.name.startswith(self._name) and bool(_saves_in(folder))
 
     @property
@@ -108,7 +119,8 @@ class Saves:
         return f"saves-{fingerprint(self.recipe)[:8]}"
 
     def _unused_folder(self) -> Path:
-        numbers = [folder.name.removeprefix("saves-").partition("-")[2] for folder in self._alike]
+        named = filter(_saves_in, self.settings.output_dir.glob(f"{self._name}*"))
+        numbers = [f.name.removeprefix("saves-").partition("-")[2] for f in (*self._alike, *named)]
         last = max((int(number) if number.isdecimal() else 1 for number in numbers), default=0)
         return self.settings.output_dir / (f"{self._name}-{last + 1}" if last else self._name)
 
@@ -118,12 +130,16 @@ class Saves:
     def _find_where_to_go_on(self, others: list[Path]) -> None:
         run = run_in(self.settings.output_dir)
         finished = run.recipe if run else {}
-        came_later = self._alike and (self._alike[-1] / _UNFINISHED).exists()
-        if finished and not self._changes(finished) and not came_later:
+        unfinished = list(filter(_is_unfinished, self._alike))
+        half_done = [save for save in others if _is_unfinished(save.parent)]
+        mended = [save for save in half_done if is_mended(_recipe_of(save.parent), self.recipe)]
+        if finished and not self._changes(finished) and not unfinished:
             self.is_finished = True
+        elif mended and not unfinished:
+            self._go_on_from(max(mended, key=lambda save: save.stat().st_mtime))
+            say("The file of --reward has changed. What it has already scored stays as it was.")
         elif self._alike:
-            self.folder = self._alike[-1]
-            self.resumed = _read_progress(_saves_in(self.folder)[-1])
+            self._go_on_from(_furthest(unfinished or self._alike))
         elif others or finished:
             newest = max(others, key=lambda save: save.stat().st_mtime, default=None)
             changes = self._changes(_read_progress(newest)["recipe"] if newest else finished)
@@ -134,8 +150,13 @@ class Saves:
         else:
             warn(f"{self.settings.output_dir} holds no save, so the run starts from its beginning.")
 
+    def _go_on_from(self, save: Path) -> None:
+        self.folder, self.resumed = save.parent, _read_progress(save)
+        is_beside = self.resumed["remembers_beside"]
+        self.remembered = read_remembered(save) if is_beside else self.resumed.get("remembered", {})
+
     def restore(self, scheduler: LambdaLR, log: RunLog) -> None:
-        save = self.path(self.resumed["log"]["step"])
+        save = _saves_in(self.folder)[-1]
         read_state(save, self.processes)
         scheduler.load_state_dict(self.resumed["scheduler"])
         log.restore(self.resumed["log"])
@@ -156,33 +177,61 @@ class Saves:
         return self.folder / f"step-{step}"
 
     def save(self, scheduler: LambdaLR, log: RunLog, template: Template) -> None:
-        draft, processes = self.folder / DRAFT, self.processes
-        progress = {
+        """All processes call this together."""
+        draft, processes, save = self.folder / DRAFT, self.processes, self.path(log.step)
+        progress = self._progress(scheduler, log)
+        with writing_to(self.settings.output_dir, self.can_resume):
+            if processes.from_main(save.is_dir()):  # these weights were saved before their check
+                if processes.is_main:
+                    with replacing(save / "state.json") as file:
+                        file.write_text(json.dumps(progress), encoding="utf-8")
+            else:
+                with _fresh(draft) if processes.is_main else nullcontext():
+                    processes.accelerator.wait_for_everyone()
+                    write_state(draft, processes, template)
+                    processes.accelerator.wait_for_everyone()
+                    if processes.is_main:
+                        self._complete(draft, save, progress)
+        processes.accelerator.wait_for_everyone()
+
+    def save_alone(
+        self, scheduler: LambdaLR, log: RunLog, template: Template, unchecked: dict[str, Any] | None
+    ) -> int:
+        """After a failure, which the other processes may know nothing of. Returns the step.
+
+        `unchecked` is what a step measured, if it was taken but not yet validated and logged.
+        """
+        draft, step = self.folder / DRAFT, log.step + bool(unchecked)
+        with locked(self.settings.output_dir / ".saving"):
+            if not self.path(step).is_dir():
+                with _fresh(draft):
+                    write_state(draft, self.processes, template, alone=True)
+                    progress = self._progress(scheduler, log) | {"unchecked": unchecked}
+                    self._complete(draft, self.path(step), progress)
+        return step
+
+    def _progress(self, scheduler: LambdaLR, log: RunLog) -> dict[str, Any]:
+        return {
             "format_version": FORMAT_VERSION,
             "recipe": self.recipe,
             "defaults": self.defaults,
             "scheduler": scheduler.state_dict(),
             "log": log.state(),
-            "remembered": self.remembered,
+            "unchecked": None,
+            "remembers_beside": bool(self.remembered),
             "pinned": log.best_step,
         }
-        with writing_to(self.settings.output_dir, self.can_resume):
-            try:
-                if processes.is_main:
-                    shutil.rmtree(draft, ignore_errors=True)  # left by a kill
-                    draft.mkdir(parents=True)
-                processes.accelerator.wait_for_everyone()
-                write_state(draft, processes, template)
-                processes.accelerator.wait_for_everyone()
-                if processes.is_main:
-                    (draft / "state.json").write_text(json.dumps(progress), encoding="utf-8")
-                    (self.folder / _UNFINISHED).touch()
-                    seal(draft, self.path(log.step))
-                    self._prune(also_keep=progress["pinned"])
-            finally:
-                if processes.is_main:
-                    shutil.rmtree(draft, ignore_errors=True)
-        processes.accelerator.wait_for_everyone()
+
+    def _complete(self, draft: Path, save: Path, progress: dict[str, Any]) -> None:
+        write_remembered(save, self.remembered)
+        (draft / "state.json").write_text(json.dumps(progress), encoding="utf-8")
+        (self.folder / _UNFINISHED).touch()
+        seal(draft, save)
+        self._prune(also_keep=progress["pinned"])
+
+    @property
+    def latest(self) -> Path | None:
+        return next(reversed(_saves_in(self.folder)), None)
 
     def _prune(self, also_keep: Any = None) -> None:
         saves = _saves_in(self.folder)
@@ -190,6 +239,12 @@ class Saves:
         for save in saves[: -self.settings.keep_last]:
             if save not in pinned:
                 discard(save)
+        forget_deleted_saves(self.settings.output_dir)
+
+    def of_finished_runs(self) -> list[Path]:
+        """Folders that --save-every left."""
+        folders = filter(_saves_in, self.settings.output_dir.glob("saves-*"))
+        return [f for f in folders if f != self.folder and not _is_unfinished(f)]
 
     def tidy_up(self) -> None:
         """Once the run has finished, only saves that were asked for stay."""
@@ -201,6 +256,33 @@ class Saves:
                 shutil.rmtree(folder / DRAFT, ignore_errors=True)
                 if not any(folder.iterdir()):
                     folder.rmdir()
+        forget_deleted_saves(self.settings.output_dir)
+
+
+@contextmanager
+def _fresh(draft: Path) -> Iterator[None]:
+    shutil.rmtree(draft, ignore_errors=True)  # left by a kill
+    draft.mkdir(parents=True)
+    try:
+        yield
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _is_unfinished(folder: Path) -> bool:
+    return (folder / _UNFINISHED).exists()
+
+
+def _furthest(folders: list[Path]) -> Path:
+    """The save with the highest step. Of equals, the later run's."""
+    return max((_saves_in(f)[-1] for f in reversed(folders)), key=lambda save: int(save.name[5:]))
+
+
+def _recipe_of(folder: Path) -> Recipe:
+    for save in reversed(_saves_in(folder)):
+        with suppress(UserError):  # a damaged save is reported if it comes to be needed
+            return _read_progress(save)["recipe"]
+    return {}
 
 
 def _saves_in(folder: Path) -> list[Path]:
@@ -214,6 +296,9 @@ def _read_progress(save: Path) -> dict[str, Any]:
     path = save / "state.json"
     damaged = f"{path} is damaged. Delete {save} to use the save before it."
     progress = read_stored(path, damaged)
-    if not {"recipe", "scheduler", "log", "pinned"} <= progress.keys():
+    if (
+        not {"recipe", "scheduler", "log", "pinned", "unchecked", "remembers_beside"}
+        <= progress.keys()
+    ):
         raise UserError(damaged)
     return progress

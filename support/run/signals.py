@@ -1,26 +1,53 @@
-"""Lets Ctrl-C and SIGTERM wait until a run has something whole to save."""
+"""Lets Ctrl-C and SIGTERM wait until a run has something whole to save, but not for ever."""
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+PATIENCE = 10.0  # seconds. A scheduler sends one SIGTERM, and often kills 30 seconds later.
 
 
 @contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Yields a list that receives their numbers. A second Ctrl-C acts at once."""
+def deferred_signals(can_save: Callable[[], bool]) -> Iterator[list[int]]:
+    """Yields a list that receives their numbers.
+
+    A second signal, or a long wait after the first, raises KeyboardInterrupt if the run `can_save`
+    at that moment. A third Ctrl-C always does.
+    """
     received: list[int] = []
+    overdue, ended = threading.Event(), threading.Event()
 
     def note(number: int, _frame: object) -> None:
-        if number == signal.SIGINT and number in received:
+        if overdue.is_set():
+            overdue.clear()
+            is_urgent = True
+        else:
+            is_urgent = bool(received)
+            received.append(number)
+        if (is_urgent and can_save()) or received.count(signal.SIGINT) > 2:
             raise KeyboardInterrupt
-        received.append(number)
+
+    def remind(thread: int) -> None:
+        """Only a real signal wakes a call that hangs."""
+        was_waiting = False
+        while not ended.wait(PATIENCE / 2):
+            if was_waiting and can_save():
+                overdue.set()
+                signal.pthread_kill(thread, received[0])
+            was_waiting = bool(received)
 
     may_listen = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if may_listen else ()
     earlier = {number: signal.signal(number, note) for number in numbers}
+    watcher = threading.Thread(target=remind, args=[threading.get_ident()], daemon=True)
+    if may_listen and hasattr(signal, "pthread_kill"):  # Windows has none
+        watcher.start()
     try:
         yield received
     finally:
+        ended.set()
+        if watcher.ident:
+            watcher.join()
         for number, handler in earlier.items():
             signal.signal(number, handler)

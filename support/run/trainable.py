@@ -18,6 +18,7 @@ from support.lm.models import Model, already_quantized, load_config, load_model
 from support.lm.scalar_head import describes_scalar_head
 from support.lm.templates import Template
 from support.run.processes import Processes
+from support.run.stored_paths import shown_path
 
 
 def load_trainable(template: Template, processes: Processes, scalar_head: bool) -> Model:
@@ -78,4 +79,4 @@ def whole_model(template: Template, processes: Processes, draft: Path) -> Model:
         return None
     for layer in model.modules():  # checkpointing, fp16 and the output layer put wrappers here
         vars(layer).pop("forward", None)
-    return merge_adapters(model, draft)
+    return merge_adapters(model, draft, shown_path(settings.model or ""))

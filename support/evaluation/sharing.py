@@ -1,0 +1,27 @@
+"""Takes the paths of the user's machine out of an evaluation's results, which get passed around."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from support.evaluation.lineup import Entrant
+from support.run.stored_paths import shown_path
+
+
+def without_paths(summary: dict[str, Any], entrants: Iterable[Entrant]) -> dict[str, Any]:
+    names = {summary["reward"]}
+    for entrant in entrants:
+        names.add(entrant.name)
+        if run := entrant.run:
+            names |= {run.parent, run.settings.get("reward") or "", *run.settings["data"]}
+
+    def shown(text: str) -> str:
+        for name in sorted(filter(None, names), key=len, reverse=True):
+            text = text.replace(name, shown_path(name))
+        return text
+
+    models = summary["models"].items()
+    return summary | {
+        "reward": shown_path(summary["reward"]),
+        "warnings": list(map(shown, summary["warnings"])),
+        "models": {label: each | {"model": shown_path(each["model"])} for label, each in models},
+    }
