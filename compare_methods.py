@@ -10,7 +10,9 @@ one gets for its KL, and what it costs in time.
 import json
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +29,13 @@ from support.errors import UserError
 from support.evaluation.experiment_plots import plot_methods
 from support.evaluation.metrics import Estimate, by_prompt, estimate, mean_of
 from support.evaluation.scoring import Scorer, load_reward
+from support.evaluation.unseen import TrainedOn
 from support.lm.devices import Machine, set_up_machine
 from support.lm.models import Model, load_model
 from support.outputs import check_outputs, writing
 from support.rows.records import IGNORE, Record
 from support.run.data import Data, load_data
+from support.run.lengths import USUAL_REPLY
 from support.run.stored_paths import shown_path
 from support.settings import (
     SFT_DIR,
@@ -62,8 +66,9 @@ class MethodSettings(OutputSettings, MachineSettings):
     """Optimizer steps of every run. By default each script's own."""
     max_rows: PositiveInt = 100
     """Most held-out prompts to measure on."""
-    max_new_tokens: PositiveInt = 48
-    """Cut a reply off after this many tokens."""
+    max_new_tokens: PositiveInt | None = None
+    """Cut a reply off after this many tokens. By default the data's longest answer, with room to
+    spare, else 256."""
 
 
 @dataclass
@@ -72,6 +77,7 @@ class _Round:
 
     replies: list[list[int]]
     rewards: list[float]
+    stops: list[bool]
     seconds: float
 
 
@@ -86,15 +92,13 @@ class _Judge:
     ) -> None:
         self.settings, self.reward, self.machine = settings, reward, machine
         self.template = data.template
-        self.rows: list[Record] = sorted(data.held_out, key=lambda row: row.key[::-1])
+        seen = TrainedOn([data.parent] if data.parent else [])
+        unseen = (row for row in data.held_out if row not in seen)
+        self.rows: list[Record] = sorted(unseen, key=lambda row: row.key[::-1])
         del self.rows[settings.max_rows :]
-        room = min(settings.max_new_tokens, data.settings.max_length // 2)
+        room = settings.max_new_tokens or data.reply_limit or USUAL_REPLY
         self.sampling = Sampling(max_new_tokens=room, temperature=1.0)
-        encoded = (data.template.encode_prompt(row.prompt) for row in self.rows)
-        self.prompts = [
-            self.sampling.fit_prompt(ids, data.settings.max_length, data.template.bos)
-            for ids in encoded
-        ]
+        self.prompts = [data.template.encode_prompt(row.prompt) for row in self.rows]
 
     def sample(self, model: Model, number: int) -> _Round:
         start, seed = time.perf_counter(), self.settings.seed + number
@@ -105,32 +109,41 @@ class _Judge:
             self.reward(row, self.template.decode_reply(reply, row.prompt))
             for row, reply in zip(self.rows, replies, strict=True)
         ]
-        return _Round(replies, rewards, time.perf_counter() - start)
+        stops = list(map(self.template.has_stopped, replies))
+        return _Round(replies, rewards, stops, time.perf_counter() - start)
 
-    def mean(self, values: list[float]) -> Estimate:
+    def put_cut_off_last(self, rounds: list[_Round]) -> None:
+        """Across all methods, or one could win by its replies that never end."""
+        rewards = [reward for each in rounds for reward in each.rewards]
+        stops = [stopped for each in rounds for stopped in each.stops]
+        ranked = iter(self.reward.cut_off_last(rewards, stops))
+        for each in rounds:
+            each.rewards = list(islice(ranked, len(each.rewards)))
+
+    def mean(self, values: Sequence[float], may_be_share: bool = True) -> Estimate:
         """With a 95% interval. The values go round the prompts, once or more."""
         keys = [row.key for row in self.rows] * (len(values) // len(self.rows))
-        return estimate(by_prompt(mean_of(values), keys))
+        return estimate(by_prompt(mean_of(values), keys), may_be_share=may_be_share)
 
     def best_of(self, n: int, rounds: list[_Round]) -> dict[str, Any]:
-        """No training. Every answer takes n samples, and the one that scores highest is kept."""
+        """No training. Every answer takes n samples, and of those that end, the best is kept."""
         tries = [group for group in in_groups(rounds, n) if len(group) == n]
         best = [
-            max(rewards)
+            max((each.stops[row], each.rewards[row]) for each in group)
             for group in tries
-            for rewards in zip(*(each.rewards for each in group), strict=True)
+            for row in range(len(self.rows))
         ]
         return {
             "method": "best-of-n",
-            "reward": self.mean(best),
+            "reward": self.mean([reward for _, reward in best]),
+            "stops": self.mean([stopped for stopped, _ in best]),
             "kl": dict.fromkeys(("value", "low", "high"), best_of_n_kl(n)),
             "training_seconds": 0.0,
             "answering_seconds": n * sum(each.seconds for each in rounds) / len(rounds),
         }
 
-    def measure(self, policy: Model, reference: Model) -> dict[str, Any]:
-        """Mean reward, and KL(policy || reference), on two samples for each prompt."""
-        rounds = [self.sample(policy, number) for number in range(2)]
+    def kl(self, policy: Model, reference: Model, rounds: list[_Round]) -> Estimate:
+        """KL(policy || reference), on the policy's samples."""
         examples = [
             make_example(prompt + reply, [IGNORE] * len(prompt) + reply)
             for each in rounds
@@ -138,11 +151,16 @@ class _Judge:
         ]
         with self.machine.autocast():
             ours, theirs = score(policy, examples), score(reference, examples)
+        moves = [sum(a) - sum(b) for a, b in zip(ours, theirs, strict=True)]
+        return self.mean(moves, may_be_share=False)
+
+    def describe(self, rounds: list[_Round]) -> dict[str, Any]:
         return {
             "reward": self.mean([reward for each in rounds for reward in each.rewards]),
-            "kl": self.mean([sum(a) - sum(b) for a, b in zip(ours, theirs, strict=True)]),
+            "stops": self.mean([stopped for each in rounds for stopped in each.stops]),
             "answering_seconds": sum(each.seconds for each in rounds) / len(rounds),
             "examples": [self.template.decode_reply(reply) for reply in rounds[0].replies],
+            "examples_stop": rounds[0].stops,
         }
 
 
@@ -150,18 +168,17 @@ def main(settings: MethodSettings) -> None:
     machine, folder = set_up_machine(settings), settings.output_dir
     reward = load_reward(settings.reward, REWARDS, settings)
     data = load_data(DataSettings(), settings.model, keep_template=True, needs_reply=False)
-    if not data.held_out:
+    judge = _Judge(settings, data, reward, machine)
+    if not judge.rows:
         raise UserError(f"{settings.model} has no held-out rows. Train it with --val-fraction 0.1.")
     files = [folder / "results.json", folder / "reward_vs_kl.png"]
     check_outputs(files, settings.overwrite, data.settings.data)
-    judge = _Judge(settings, data, reward, machine)
     reference = load_model(settings.model, data.template, machine)
 
     heading("best-of-n")
     rounds = [judge.sample(reference, number) for number in range(settings.num_samples)]
-    sizes = (2**power for power in range(settings.num_samples.bit_length()))
-    results = {f"best of {n}" if n > 1 else "SFT": judge.best_of(n, rounds) for n in sizes}
 
+    samples, trained = {}, {}
     shared = ("reward", "max_steps", "max_new_tokens", "device", "precision", "seed", "overwrite")
     options = {name: getattr(settings, name) for name in shared}
     runs = [("DPO", train_dpo, settings.dpo_betas), ("GRPO", train_grpo, settings.grpo_betas)]
@@ -171,8 +188,14 @@ def main(settings: MethodSettings) -> None:
             start, output = time.perf_counter(), folder / f"{method.lower()}-beta-{beta:g}"
             policy = train(settings.model, output, beta=beta, eval_every=10**9, **options)
             cost = {"method": method, "training_seconds": time.perf_counter() - start}
-            results[name] = cost | judge.measure(policy, reference)
+            samples[name] = [judge.sample(policy, number) for number in range(2)]
+            trained[name] = cost | {"kl": judge.kl(policy, reference, samples[name])}
             del policy
+
+    judge.put_cut_off_last([*rounds, *chain(*samples.values())])
+    sizes = (2**power for power in range(settings.num_samples.bit_length()))
+    results = {f"best of {n}" if n > 1 else "SFT": judge.best_of(n, rounds) for n in sizes}
+    results |= {name: each | judge.describe(samples[name]) for name, each in trained.items()}
     _publish(results, shown_path(reward.name), len(judge.rows), files, settings.overwrite)
 
 
@@ -184,11 +207,12 @@ def _publish(
         [
             name,
             *(f"{each[metric]['value']:.2f}" for metric in ("reward", "kl")),
+            f"{each['stops']['value']:.0%}",
             *(f"{each[f'{job}_seconds']:.0f}" for job in ("training", "answering")),
         ]
         for name, each in results.items()
     ]
-    show_table(["", "reward", "KL", "seconds to train", "to answer"], rows)
+    show_table(["", "reward", "KL", "stops", "seconds to train", "to answer"], rows)
     say("For best-of-n, the KL is an upper bound.")
     text = json.dumps({"format_version": 1, "reward": reward, "models": results}, indent=1)
     with writing(files, overwrite) as (numbers, plot):

@@ -33,7 +33,7 @@ from support.commands import command
 from support.console import count, heading, say
 from support.errors import UserError
 from support.lm.template_check import check_against_model
-from support.lm.templates import Template, default_template
+from support.lm.templates import Template, default_template, has_chat_template
 from support.lm.tokenizer import Tokenizer, as_tokenizer
 from support.outputs import check_outputs
 from support.rows.reading import read_data_file
@@ -174,8 +174,12 @@ class JSONLDataset(Dataset[tuple[Tensor, Tensor]]):
         *,
         template: TemplateName | None = None,
     ) -> None:
-        settings = DataSettings(max_length=max_length, template=template)
-        records, tokenizer = read_data_file(jsonl_path, settings).records, as_tokenizer(tokenizer)
+        tokenizer = as_tokenizer(tokenizer)
+        templated = None if template else has_chat_template(tokenizer)
+        settings = DataSettings(
+            max_length=max_length, template=template, template_completions=templated
+        )
+        records = read_data_file(jsonl_path, settings).records
         used = Template(template or default_template(tokenizer), tokenizer)
         check_against_model(used, records, jsonl_path)
         limit = max_length or tokenizer.context

@@ -220,8 +220,8 @@ def collect_pairs(model: Model, reward: Scorer | None, run: Run) -> Pairs:
     pairs, held_out_pairs = build_both(parts[0], parts[1], run.template, run.settings.max_length)
     check_pairs = build_pairs(parts[2], run.template, run.settings.max_length, "pair set aside")
     if run.is_main:
-        write_pairs((pair.record for pair in pairs), run.folder / "pairs.jsonl")
-        write_pairs((pair.record for pair in held_out_pairs), run.folder / "held_out_pairs.jsonl")
+        for name, some in (("pairs.jsonl", pairs), ("held_out_pairs.jsonl", held_out_pairs)):
+            write_pairs((pair.record for pair in some), run.folder / name, run.template.stop_ids)
     # If one side is nearly always the longer, DPO can learn length in place of your preference.
     rule, scores = length_baseline(
         [pair.chosen.learned_tokens for pair in pairs],

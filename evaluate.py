@@ -15,6 +15,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -156,13 +157,14 @@ def measure(
     model: Model,
     entrant: Entrant,
     lineup: Lineup,
-    reward: Scorer,
+    reward: Scorer | None,
     habit: str,
     max_new_tokens: int,
     seed: int,
     may_skip: bool,
 ) -> Measured:
     """Everything that needs only this one model."""
+    lineup = lineup.as_read_by(entrant)
     template, questions = entrant.template, lineup.questions
     demos, greedy = greedy_replies(model, template, lineup, max_new_tokens, may_skip)
     # Untruncated and at temperature 1, as only then do samples follow the model's distribution.
@@ -173,12 +175,13 @@ def measure(
     rows = {}
     for (place, reply), sample in zip(greedy.items(), samples, strict=True):
         record = questions[place]
+        text = template.decode_reply(reply.ids, after=record.prompt)
         rows[place] = PromptRow(
             record,
             prompt_ids=natural.fit_prompt(template.encode_prompt(record.prompt), context, bos),
             greedy=reply,
             sample=sample,
-            reward=reward(record, template.decode_reply(reply.ids, after=record.prompt)),
+            reward=reward(record, text, reply.stops) if reward else None,
             has_habit=bool(re.search(habit, reply.text, re.DOTALL)),
         )
     # Samples are scored only for KL, and the reference's KL from itself is 0.
@@ -187,13 +190,14 @@ def measure(
             row.sample_log_probs = log_probs
 
     choices = [choice for question in lineup.multiple_choice for choice in question.choices]
+    uncut = replace(entrant, max_length=entrant.context)
     return Measured(
         entrant,
         demos,
         prompts=rows,
         data_losses=score_records(model, entrant, lineup.rows),
         general_losses=score_records(model, entrant, lineup.general_text),
-        choices=grade(lineup.multiple_choice, score_records(model, entrant, choices)),
+        choices=grade(lineup.multiple_choice, score_records(model, uncut, choices)),
         pairs=score_pairs(model, entrant, lineup.pairs),
     )
 
@@ -244,8 +248,7 @@ def main(settings: EvaluateSettings) -> dict[str, Any]:
     inputs = [*lineup.files, settings.pairs]
     check_outputs(report_files(settings.output_dir), settings.overwrite, inputs)
     reference, reward = lineup.reference, lineup.reward
-    assert reward, "choose_lineup falls back on one of REWARDS"
-    habit, max_new_tokens, seed = settings.habit, settings.max_new_tokens, settings.seed
+    habit, max_new_tokens, seed = settings.habit, lineup.max_new_tokens, settings.seed
 
     # One model is in memory at a time. The reference comes last, and stays to score the samples.
     measured = {}

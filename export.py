@@ -67,7 +67,8 @@ def main(settings: ExportSettings) -> None:
     opened = open_checkpoint(name)
     template, system = opened.template, opened.system
     vocabulary = read_vocabulary(name, template)
-    for_ollama = signed(modelfile_text(output, template, system).encode(), output)
+    text = modelfile_text(output, template, system, opened.known_reply_limit)
+    for_ollama = signed(text.encode(), output)
     model = load_model(name, template, CPU)
 
     with writing([output, modelfile], settings.overwrite, listed=False) as drafts:

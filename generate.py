@@ -8,9 +8,12 @@ earlier turns.
 import io
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic import PositiveInt
 
 from support.answers import check_answers_path, writing_answers
 from support.cli import from_keywords, run_script
@@ -22,15 +25,23 @@ from support.lm.hub import weights_fingerprint
 from support.lm.models import Model, load_model
 from support.lm.templates import Template
 from support.rows.fields import as_text
-from support.rows.reading import read_prompts
-from support.rows.records import Prompt, Turn, ask, with_system
+from support.rows.reading import read_data_file, read_prompts
+from support.rows.records import Prompt, Record, Turn, ask, with_system
 from support.rows.turns import as_turns
 from support.run.checkpoint import open_checkpoint
 from support.run.inheriting import inherit
+from support.run.lengths import USUAL_REPLY, newest_turns, reply_limit
 from support.run.lineage import latest_checkpoint
 from support.run.recipe import fingerprint
 from support.run.run_file import read_run
-from support.settings import DataSettings, MachineSettings, OutputSettings, TemplateName, flag
+from support.settings import (
+    DataSettings,
+    MachineSettings,
+    OutputSettings,
+    TemplateName,
+    filled_in,
+    flag,
+)
 from utils import Sampling, stream_tokens
 
 _ROWS_AT_A_TIME = 64  # a file's answers are written after each such batch
@@ -45,6 +56,12 @@ class _ReplySettings(Sampling, MachineSettings):
     """A system prompt to put before the first turn. By default as the model was trained."""
     template: TemplateName | None = None
     """How turns become text. By default the one that the model was trained with."""
+    max_new_tokens: PositiveInt | None = None  # type: ignore[assignment]
+    """Cut a reply off after this many tokens. By default the longest answer in the model's training
+    data or in --data, with room to spare, else 256."""
+
+
+_Settings = TypeVar("_Settings", bound=_ReplySettings)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +83,11 @@ class _Loaded(NamedTuple):
     template: Template
     machine: Machine
     system: str | None
+    reply_limit: int | None  # that its training data called for
+
+    def with_limit(self, settings: _Settings, rows: Sequence[Record] = ()) -> _Settings:
+        limits = filter(None, (self.reply_limit, reply_limit(rows, self.template)))
+        return filled_in(settings, {"max_new_tokens": max(limits, default=USUAL_REPLY)})
 
     def prompt(self, question: str | tuple[Turn, ...], earlier: tuple[Turn, ...] = ()) -> Prompt:
         if isinstance(question, tuple):
@@ -80,7 +102,8 @@ def _load(settings: _ReplySettings, quiet: bool) -> _Loaded:
     machine = set_up_machine(settings)
     opened = open_checkpoint(settings.model or latest_checkpoint(), settings.template)
     model = load_model(opened.name, opened.template, machine, quiet)
-    return _Loaded(model, opened.template, machine, settings.system or opened.system)
+    system = settings.system or opened.system
+    return _Loaded(model, opened.template, machine, system, opened.known_reply_limit)
 
 
 # One reply at a time
@@ -123,7 +146,8 @@ def stream_reply(
 
 
 def _chat(loaded: _Loaded, settings: GenerateSettings) -> None:
-    model, template, machine, _ = loaded
+    model, template, machine, *_ = loaded
+    settings = loaded.with_limit(settings)
     remembers = template.name in ("chatml", "model")
     alone = "" if remembers else " Each is answered alone, without the earlier turns."
     say(f"Type a prompt.{alone} An empty line quits.")
@@ -147,7 +171,7 @@ def _turns_that_fit(
     context, kept = context_length(loaded.model.config), history
     while kept:
         ids = loaded.template.encode_prompt(loaded.prompt(text, kept))
-        if sampling.fit_prompt(ids, context) == ids:
+        if len(ids) <= _prompt_room(sampling, context):
             break
         kept = kept[2:]
     if forgotten := len(history) - len(kept):
@@ -155,6 +179,11 @@ def _turns_that_fit(
             f"the model reads {context} tokens at most, so it forgets the oldest {forgotten} turns."
         )
     return kept
+
+
+def _prompt_room(sampling: Sampling, context: int) -> int:
+    """A conversation's old turns make way for the reply, up to half of the context."""
+    return context - min(sampling.max_new_tokens, context // 2)
 
 
 def read_line() -> str:
@@ -184,16 +213,23 @@ def answer(
         for index, each in enumerate(prompts)
     ]
     loaded = _load(settings, quiet=True)
-    batches = _in_batches(loaded, [loaded.prompt(each) for each in questions], settings)
-    return [reply for batch in batches for reply in batch]
+    batches = _in_batches(loaded, list(map(loaded.prompt, questions)), loaded.with_limit(settings))
+    return [reply for batch in batches for reply, _ in batch]
 
 
 def _in_batches(
     loaded: _Loaded, prompts: Sequence[Prompt], settings: _ReplySettings, first: int = 0
-) -> Iterator[list[str]]:
-    """The replies to the prompts from `first` on, in their order."""
-    model, template, machine, _ = loaded
+) -> Iterator[list[tuple[str, bool]]]:
+    """The replies to the prompts from `first` on, in their order, and whether each stopped."""
+    model, template, machine, *_ = loaded
     context, prompt_ids = context_length(model.config), list(map(template.encode_prompt, prompts))
+    room, shortened = _prompt_room(settings, context), 0
+    for row, prompt in enumerate(prompts):
+        if len(prompt_ids[row]) > room and (kept := newest_turns(prompt, template, room)) != prompt:
+            prompt_ids[row], shortened = template.encode_prompt(kept), shortened + 1
+    if shortened:
+        lost = f"{count(shortened, 'prompt')} lost the oldest turns"
+        warn(f"the model reads {context} tokens at most, so {lost}.")
     if too_long := sum(settings.fit_prompt(ids, context) != ids for ids in prompt_ids):
         lost = f"the start of {count(too_long, 'prompt')} is left out"
         warn(f"the model reads {context} tokens at most, so {lost}.")
@@ -210,24 +246,31 @@ def _in_batches(
             advance(unfinished)
             cut_off += unfinished
             yield [
-                template.decode_reply(ids, prompts[row]) for row, ids in enumerate(replies, start)
+                (template.decode_reply(ids, prompts[row]), template.has_stopped(ids))
+                for row, ids in enumerate(replies, start)
             ]
     if cut_off:
         warn(f"the reply was cut off for {count(cut_off, 'prompt')}. See --max-new-tokens.")
+
+
+def _with_answers(reading: DataSettings) -> list[Record]:
+    """The rows, for the length of their answers. One that does not read may still be answered."""
+    with suppress(UserError):
+        return read_data_file(reading.data, replace(reading, skip_bad_rows=True), False).records
+    return []
 
 
 def _answer_file(settings: GenerateSettings) -> None:
     name, output = settings.model or latest_checkpoint(), settings.output or Path("answers.jsonl")
     shared = vars(settings).keys() & vars(DataSettings()).keys()
     given = DataSettings(**{key: getattr(settings, key) for key in shared})
-    reading = inherit(given, read_run(name))
+    reading = inherit(given, read_run(name), name)
     check_answers_path(output, settings.overwrite, reading.data, name)
     rows, prompts = zip(*read_prompts(reading.data, reading), strict=True)
     loaded = _load(replace(settings, model=name), quiet=False)
-    template, bare = loaded.template.name, sum(isinstance(prompt, str) for prompt in prompts)
-    if bare and template != "none":
-        which = count(bare, "prompt/completion row")
-        warn(f"the template is not applied to {which}. To apply it, pass --template {template}.")
+    settings = loaded.with_limit(
+        settings, () if settings.max_new_tokens else _with_answers(reading)
+    )
     deciding = replace(settings, overwrite=False)
     job = fingerprint(repr((rows, prompts, deciding, weights_fingerprint(name))))
     with writing_answers(output, rows, job[:8], settings.overwrite) as answers:
@@ -249,7 +292,9 @@ def main(settings: GenerateSettings) -> None:
     elif settings.prompt:
         loaded = _load(settings, quiet=True)
         prompt = loaded.prompt(settings.prompt)
-        stream_reply(loaded.model, loaded.template, prompt, settings, loaded.machine)
+        stream_reply(
+            loaded.model, loaded.template, prompt, loaded.with_limit(settings), loaded.machine
+        )
     else:
         _chat(_load(settings, quiet=False), settings)
 

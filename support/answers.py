@@ -1,4 +1,7 @@
-"""The file of answers that generate.py writes: each row's own fields, and its reply."""
+"""The file of answers that generate.py writes: each row's own fields, and its reply.
+
+"stops" is false where the reply was cut off.
+"""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,20 +30,24 @@ class Answers:
 
     def __init__(self, draft: Path, rows: Sequence[Mapping[str, Any]]) -> None:
         self.draft, self.rows = draft, rows
-        self.kept_as = "reply"  # the name under which a row's own "reply" is written
-        while any(self.kept_as in row for row in rows):
-            self.kept_as = f"original_{self.kept_as}"
+        self.kept_as: dict[str, str] = {}  # new names for the rows' own "reply" and "stops"
+        for key in ("stops", "reply"):
+            name = key
+            while any(name in row for row in rows):
+                name = self.kept_as[key] = f"original_{name}"
         with draft.open("ab+") as file:
             file.seek(0)
             written = file.read()
             file.truncate(written.rfind(b"\n") + 1)  # a kill may have left half a line
         self.done = written.count(b"\n")
 
-    def add(self, replies: Sequence[str]) -> None:
+    def add(self, replies: Sequence[tuple[str, bool]]) -> None:
+        """Each reply comes with whether it stopped by itself."""
         rows, lines = self.rows[self.done : self.done + len(replies)], []
-        for row, reply in zip(rows, replies, strict=True):
-            own = {self.kept_as if key == "reply" else key: value for key, value in row.items()}
-            lines.append(json.dumps(own | {"reply": reply}, ensure_ascii=False, default=str) + "\n")
+        for row, (reply, stops) in zip(rows, replies, strict=True):
+            own = {self.kept_as.get(key, key): value for key, value in row.items()}
+            line = own | {"stops": stops, "reply": reply}
+            lines.append(json.dumps(line, ensure_ascii=False, default=str) + "\n")
         with self.draft.open("ab") as file:
             file.write("".join(lines).translate(_ESCAPES).encode(errors="backslashreplace"))
         self.done += len(replies)
@@ -54,8 +61,8 @@ def writing_answers(
     target = behind_link(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     answers = Answers(target.with_name(f"{target.name}.{job}.partial"), rows)
-    if answers.kept_as != "reply":
-        warn(f'the rows have a "reply" of their own, which is kept as "{answers.kept_as}".')
+    for key, name in answers.kept_as.items():
+        warn(f'the rows have a "{key}" of their own, which is kept as "{name}".')
     if answers.done:
         say(f"Going on after the {count(answers.done, 'answer')} in {answers.draft}.")
     try:

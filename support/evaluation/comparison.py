@@ -21,6 +21,7 @@ from support.evaluation.metrics import (
     Side,
     Tally,
     by_prompt,
+    could_be_luck,
     counted_rows,
     difference,
     estimate,
@@ -56,12 +57,14 @@ class Measured:
 def compare(
     results: list[Measured],
     lineup: Lineup,
-    reward: Scorer,
+    reward: Scorer | None,
     habit: str,
     max_new_tokens: int,
     seed: int,
 ) -> dict[str, Any]:
     """The content of results.json. A verdict's "gained" and "lost" are places in "replies"."""
+    if reward:
+        _put_cut_off_last(results, reward)
     tallies = {result.entrant.label: _tallies(result, lineup) for result in results}
     models = {
         result.entrant.label: _describe_model(
@@ -77,9 +80,10 @@ def compare(
         "format_version": FORMAT_VERSION,
         "data": lineup.data.name,
         "rows": len(lineup.rows),
+        "left_out": lineup.left_out,
         "reference": lineup.reference.label,
         "habit": habit,
-        "reward": reward.name,
+        "reward": reward and reward.name,
         "max_new_tokens": max_new_tokens,
         "seed": seed,
         "warnings": lineup.warnings,
@@ -91,6 +95,14 @@ def compare(
         "verdict": [verdict(each, models, pairs) | extremes(each, replies) for each in differences],
         "replies": replies,
     }
+
+
+def _put_cut_off_last(results: list[Measured], reward: Scorer) -> None:
+    """Across all of the models, or one could win by its replies that never end."""
+    rows = [row for result in results for row in result.prompts.values()]
+    scores, stops = [row.reward or 0.0 for row in rows], [row.greedy.stops for row in rows]
+    for row, score in zip(rows, reward.cut_off_last(scores, stops), strict=True):
+        row.reward = score
 
 
 def _tallies(result: Measured, lineup: Lineup) -> dict[str, Tally]:
@@ -140,7 +152,7 @@ def _describe_model(
         "answered": len(result.prompts),
         "by_definition": ["kl", "preference_accuracy"] if result.entrant is reference else [],
         "figures": {
-            name: estimate(tallies[name], figure.exponential)
+            name: estimate(tallies[name], figure.exponential, may_be_share=figure.may_be_share)
             for name, figure in FIGURES.items()
             if counted_rows(tallies[name])
         },
@@ -163,13 +175,15 @@ def _change(before: Tally, after: Tally, figure: Figure) -> dict[str, Any] | Non
     before, after = in_common(before, after)
     if not before:
         return None
-    change = difference(before, after, figure.exponential)
+    change = difference(before, after, figure.exponential, may_be_share=figure.may_be_share)
     if before == after:
         reading = "no difference"
     elif len(before) < MIN_ROWS:
         reading = "too few rows to tell"
     elif change["low"] <= 0 <= change["high"]:
         reading = "within noise"
+    elif could_be_luck(before, after):
+        reading = "too few rows to tell"
     elif figure.better:
         reading = "better" if change["value"] * figure.better > 0 else "worse"
     else:
@@ -177,7 +191,7 @@ def _change(before: Tally, after: Tally, figure: Figure) -> dict[str, Any] | Non
     return {**change, "reading": reading}
 
 
-def _describe_pairs(result: Measured, reward: Scorer) -> dict[str, Any] | None:
+def _describe_pairs(result: Measured, reward: Scorer | None) -> dict[str, Any] | None:
     """How far length alone ranks the pairs, and whether this model does better than that."""
     rows = result.pairs
     if not rows:
@@ -192,14 +206,14 @@ def _describe_pairs(result: Measured, reward: Scorer) -> dict[str, Any] | None:
     beyond_length = reward_accuracy = None
     if correct := [wins(row.margin, 0) for row in rows if row.margin is not None]:
         beyond_length = _change(tally(scores), tally(correct), FIGURES["preference_accuracy"])
-    if isinstance(reward.function, LearnedReward):
+    if reward and isinstance(reward.function, LearnedReward):
         records = [row.record for row in rows]
         rewards = [reward.of_each(each, [each.reply, each.rejected or ""]) for each in records]
         reward_accuracy = estimate(tally(wins(*both) for both in rewards))
     return {
         "count": len(rows),
-        "chosen_length": estimate(tally(chosen)),
-        "rejected_length": estimate(tally(rejected)),
+        "chosen_length": estimate(tally(chosen), may_be_share=False),
+        "rejected_length": estimate(tally(rejected), may_be_share=False),
         "pick_the_longer": estimate(tally(map(wins, chosen, rejected))),
         "pick_the_shorter": estimate(tally(map(wins, rejected, chosen))),
         "reward_accuracy": reward_accuracy,
@@ -254,11 +268,13 @@ def _describe_greedy(reply: Reply) -> dict[str, Any]:
         "greedy": reply.text,
         "stops": reply.stops,
         "sampled": None,
+        "sampled_stops": None,
         "reward": None,
     }
 
 
 def _describe_row(row: PromptRow | None) -> dict[str, Any]:
     if row is None:
-        return {"answered": False, "greedy": "", "stops": False, "sampled": None, "reward": None}
-    return _describe_greedy(row.greedy) | {"sampled": row.sample.text, "reward": row.reward}
+        return _describe_greedy(Reply([], "", False)) | {"answered": False}
+    sampled = {"sampled": row.sample.text, "sampled_stops": row.sample.stops}
+    return _describe_greedy(row.greedy) | sampled | {"reward": row.reward}

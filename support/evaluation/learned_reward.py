@@ -26,6 +26,7 @@ class LearnedReward:
             raise UserError(f"{folder} is no reward model. Give --reward a folder with one.")
         opened, self._machine = open_checkpoint(folder), choose_machine(settings)
         self._folder, self._template, self._context = folder, opened.template, opened.context
+        self.run = opened.run
 
     @cached_property
     def _model(self) -> Model:

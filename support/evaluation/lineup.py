@@ -1,19 +1,25 @@
 """Decides what an evaluation compares: which models, against which reference, on which rows."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic import PositiveInt
 
+from support.commands import command
 from support.console import count, say, warn
 from support.errors import UserError
+from support.evaluation.learned_reward import LearnedReward
 from support.evaluation.multiple_choice import Question, read_questions
+from support.evaluation.own_reward import default_reward
 from support.evaluation.parents import reference_of, usual_models, with_true_parents
 from support.evaluation.scoring import Scorer, load_reward
 from support.evaluation.text_metrics import ENDS_WITH_EXAMPLE
+from support.evaluation.unseen import TrainedOn
 from support.lm.hub import full_name
 from support.lm.models import load_config, refuse_reward_model
 from support.lm.templates import Template, default_template
@@ -21,21 +27,23 @@ from support.lm.tokenizer import read_tokenizer
 from support.rows.pair_files import require_pairs
 from support.rows.reading import PROJECT, DataFile, read_data_file
 from support.rows.records import DEMO_PROMPTS, Prompt, Record, ask, with_system
-from support.rows.sources import full_path
 from support.run.checkpoint import open_checkpoint
 from support.run.data import check_characters
-from support.run.inheriting import for_another_file, inherit
+from support.run.inheriting import for_another_file, inherit, templates_completions
+from support.run.lengths import USUAL_REPLY, fit_rows, reply_limit
 from support.run.run_file import RunFile, read_run
-from support.settings import DataSettings, MachineSettings, OutputSettings, RewardName
+from support.settings import DataSettings, MachineSettings, OutputSettings, RewardName, flag
 
 GENERAL_TEXT = PROJECT / "support" / "data" / "general_text.jsonl"
 _SAVED_PAIRS = "held_out_pairs.jsonl"
+_LEFT_OUT = ("rows_trained_on", "rows_too_long", "pairs_trained_on", "pairs_too_long")
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateSettings(OutputSettings, DataSettings, MachineSettings):
     val_fraction: ClassVar[None] = None  # type: ignore[misc]
     val_data: ClassVar[None] = None  # type: ignore[misc]
+    split_by: ClassVar[None] = None  # type: ignore[misc]
 
     models: list[str] = field(default_factory=list)
     """Folders or Hugging Face names, each compared with the one before it. By default the base
@@ -49,11 +57,13 @@ class EvaluateSettings(OutputSettings, DataSettings, MachineSettings):
     """Where the report goes."""
     max_rows: PositiveInt = 200
     """Most rows, and most pairs, to score."""
-    max_new_tokens: PositiveInt = 64
-    """A reply that has not ended after this many tokens does not count as stopping."""
+    max_new_tokens: PositiveInt | None = None
+    """A reply that has not ended after this many tokens is cut off. By default the longest answer
+    in these rows or in the models' training data, with room to spare, else 256."""
     reward: RewardName | None = None
     """A name in rewards.py, FILE.py:FUNCTION, or a reward model's folder. By default the one that
-    DPO or GRPO used if it is in rewards.py, else no-repeats."""
+    the last model was trained for, though a file runs only if you name it. Without one, exact-match
+    if the answers are JSON or a few words, and else no-repeats."""
     habit: str = ENDS_WITH_EXAMPLE
     """A regular expression to count in greedy replies. By default a closing 'For example, ...'."""
     multiple_choice: bool = False
@@ -74,12 +84,23 @@ class Entrant:
     run: RunFile | None
     template: Template
     max_length: int
+    context: int
+    reply_limit: int | None  # that its training data called for
+    is_bare: bool  # it takes prompt/completion rows with no template, though others do not
+
+    def in_own_form(self, records: list[Record]) -> list[Record]:
+        return [
+            replace(row, prompt=row.bare_prompt, whole_prompt=row.whole_prompt or row.prompt)
+            if self.is_bare and row.bare_prompt
+            else row
+            for row in records
+        ]
 
     def reads_like(self, other: "Entrant") -> bool:
         """Whether the two would be given the very same ids."""
         ours, theirs = (
-            (e.template.tokenizer.fingerprint, e.template.name, e.template.end_ids, e.max_length)
-            for e in (self, other)
+            (t.tokenizer.fingerprint, t.name, t.end_ids, each.max_length, each.is_bare)
+            for each, t in ((self, self.template), (other, other.template))
         )
         return ours == theirs
 
@@ -93,11 +114,17 @@ class Lineup:
     pairs: list[Record]
     general_text: list[Record]
     warnings: list[str]
+    max_new_tokens: int
+    left_out: dict[str, int]  # how many rows and pairs were trained on, and were too long
     trained_on: list[Record] = field(default_factory=list)  # by the first post-training run
     reward: Scorer | None = None
     system: str | None = None
     multiple_choice: list[Question] = field(default_factory=list)
     files: Sequence[Path] = ()  # that the rows were read from
+
+    def as_read_by(self, entrant: Entrant) -> "Lineup":
+        own = entrant.in_own_form
+        return replace(self, rows=own(self.rows), pairs=own(self.pairs))
 
     @property
     def questions(self) -> list[Record]:
@@ -125,25 +152,37 @@ def choose_lineup(
     first_run = next((run for run in trained.values() if not run.is_base_model), None)
     last_aligned = next((name for name in reversed(trained) if trained[name].has_reference), None)
 
-    given, settings = settings, inherit(settings, first_run)
+    given, settings = settings, inherit(settings, first_run, next(iter(runs)))
+    usual_form = settings.template_completions
+
+    def is_templated(name: str) -> bool | None:
+        """Whether it takes prompt/completion rows in its template, as it was trained to."""
+        run = runs[name] if name in runs else read_run(name)
+        follows = first_run and (not run or run.is_base_model or run is first_run)
+        is_told = given.template or given.template_completions is not None
+        return usual_form if follows or is_told else templates_completions(run, name)
+
+    if any(map(is_templated, runs)):
+        settings = replace(settings, template_completions=True)
     val_data = first_run.settings.get("val_data") if first_run and not given.data else None
     reading = for_another_file(settings, first_run, val_data) if val_data else settings
     file = read_data_file(val_data or settings.data, reading, needs_reply=False)
     file.describe()
-    rows = _unseen_rows(file, list(trained.values()), settings.max_rows, warnings)
+    seen, left_out = TrainedOn(trained.values()), Counter[str]()
+    rows = _unseen_rows(file, seen, "row", left_out)
 
     for name, run in trained.items():
         if given.system is None and run.settings.get("system") not in (None, settings.system):
             warnings.append(f"{name} was trained with another --system than is used here. Pass it.")
 
-    pairs = [row for row in rows if row.rejected is not None]
+    pairs, pairs_file = [row for row in rows if row.rejected is not None], None
     saved_pairs = last_aligned and trained[last_aligned].rows_file(last_aligned, _SAVED_PAIRS)
     if settings.pairs:
         prompt_column = settings.prompt_column if settings.chosen_column else None
         reading = replace(settings, prompt_column=prompt_column, response_column=None)
-        pairs = _read_pairs(read_data_file(settings.pairs, reading), trained, settings, warnings)
+        pairs_file = read_data_file(settings.pairs, reading)
     elif saved_pairs and saved_pairs.is_file() and saved_pairs.stat().st_size and not pairs:
-        pairs = _read_pairs(read_data_file(saved_pairs), trained, settings, warnings)
+        pairs_file = read_data_file(saved_pairs)
     elif saved_pairs and saved_pairs.name != _SAVED_PAIRS and not (pairs or saved_pairs.exists()):
         warnings.append(f"{saved_pairs.name} is not beside its model. Pass it as --pairs.")
 
@@ -157,7 +196,9 @@ def choose_lineup(
         opened = open_checkpoint(name, template)
         check_characters(file.path, rows, opened.template.tokenizer)
         max_length = min(settings.max_length or opened.context, opened.context)
-        return Entrant(label, name, run, opened.template, max_length)
+        is_bare = bool(file.templated_completions) and is_templated(name) is False
+        limits = max_length, opened.context, opened.known_reply_limit
+        return Entrant(label, name, run, opened.template, *limits, is_bare)
 
     entrants = [enter(label, name) for label, name in names.items()]
     wanted = settings.reference or entrants[0].name
@@ -176,17 +217,29 @@ def choose_lineup(
             f"there is no KL or preference accuracy for {', '.join(unlike)}: the reference, "
             f"{reference.label}, has another tokenizer, template or length limit."
         )
+
+    readers = [*entrants, reference]
+    rows = _that_fit(rows, readers, file.path, "row", left_out)
+    limits = [entrant.reply_limit for entrant in entrants]
+    limits += [reply_limit(entrant.in_own_form(rows), entrant.template) for entrant in entrants]
+    rows = _drawn(rows, settings.max_rows, "row")
     if rewards and not reward:
-        used = trained[last_aligned].settings.get("reward") if last_aligned else None
-        # run.json may name a file, but only the command may have one run.
-        reward = load_reward(used if used in list(rewards) else None, rewards)
-        if used and used != reward.name:
-            warnings.append(
-                f"{last_aligned} was trained for the reward {used}, but {reward.name} is scored "
-                "here. Pass yours as --reward."
-            )
+        asked = [row for row in file.records if row.kind == "reply"]
+        again = partial(_command_with, given)
+        reward = default_reward(trained, asked, rewards, settings, again, warnings)
     if reward:
         reward.check_answers([row for row in rows if row.kind == "reply"])
+
+    pairs = [row for row in rows if row.rejected is not None]
+    if pairs_file:
+        pairs_file.describe()
+        require_pairs(pairs_file.records)
+        if reward and isinstance(reward.function, LearnedReward) and reward.function.run:
+            seen = TrainedOn([*trained.values(), reward.function.run])  # it ranks the pairs too
+        may_be_none = not settings.pairs  # nobody asked for these
+        pairs = _unseen_rows(pairs_file, seen, "pair", left_out, may_be_none)
+        pairs = _that_fit(pairs, readers, pairs_file.path, "pair", left_out, may_be_none)
+        pairs = _drawn(pairs, settings.max_rows, "pair")
     trained_on = _training_rows(first_run, file, warnings) if first_run else []
     say(f"Comparing {', '.join(names)}: {count(len(rows), 'row')}, {count(len(pairs), 'pair')}.")
     for warning in warnings:
@@ -200,6 +253,8 @@ def choose_lineup(
         pairs,
         general_text,
         warnings,
+        settings.max_new_tokens or max(filter(None, limits), default=USUAL_REPLY),
+        {name: left_out[name] for name in _LEFT_OUT},
         trained_on,
         reward,
         settings.system,
@@ -212,13 +267,13 @@ def _training_rows(run: RunFile, scored: DataFile, warnings: list[str]) -> list[
     file = scored
     if file.fingerprint != run.data_fingerprint:
         try:
-            settings = inherit(DataSettings(), run)
+            settings = inherit(DataSettings(split_by="prompt"), run)
             file = read_data_file(settings.data, settings, needs_reply=False)
         except (UserError, OSError):
             warnings.append("the training file does not open, so copying from it is not scored.")
             return []
-    keys = set(run.trained_on)
-    return [row for row in file.records if row.kind == "reply" and row.reply and row.key in keys]
+    seen = TrainedOn([run])
+    return [row for row in file.records if row.kind == "reply" and row.reply and row in seen]
 
 
 def _label(models: list[str]) -> dict[str, str]:
@@ -232,37 +287,62 @@ def _label(models: list[str]) -> dict[str, str]:
     }
 
 
-def _read_pairs(
-    file: DataFile, runs: dict[str, RunFile], settings: EvaluateSettings, warnings: list[str]
-) -> list[Record]:
-    file.describe()
-    require_pairs(file.records)
-    return _unseen_rows(file, list(runs.values()), settings.max_rows, warnings)
+def _command_with(given: EvaluateSettings, reward: str) -> str:
+    """The command that was given, with that reward."""
+    usual, words = vars(EvaluateSettings()), list[Any]()
+    for name, value in vars(given).items():
+        if value != usual[name]:
+            values = value if isinstance(value, list | tuple) else [value]
+            words += [flag(name), *(() if usual[name] is False else values)]
+    return command("evaluate.py", *words, "--reward", reward)
 
 
 def _unseen_rows(
-    file: DataFile, runs: list[RunFile], limit: int, warnings: list[str]
+    file: DataFile, seen: TrainedOn, noun: str, left_out: Counter[str], may_be_none: bool = False
 ) -> list[Record]:
-    """Of a training file, the rows that were held out. Of any other file, every row."""
-    seen = {key for run in runs for key in run.trained_on}
-    rows = file.records
-    if own := [
-        run
-        for run in runs
-        if file.fingerprint == run.data_fingerprint
-        or str(full_path(file.path)) in run.settings["data"]
-    ]:
-        unseen = [row for row in rows if row.key not in seen]
-        held_out = {key for run in own for key in run.held_out}
-        rows = [row for row in unseen if row.key in held_out] or unseen or rows
-    if any(run.is_base_model and not run.trained_on for run in own):
-        warnings.append(f"a model was pretrained on {file.path.name}, so the metrics flatter it.")
-    if len(rows) > limit:
-        say(f"Scoring {limit:,} of those {len(rows):,} rows. See --max-rows.")
-        rows = sorted(rows, key=lambda row: row.key[::-1])[:limit]  # a fixed, fair draw
-    if known := sum(row.key in seen for row in rows):
-        warnings.append(
-            f"{known:,} of the {count(len(rows), 'row')} from {file.path.name} were trained on, "
-            "so the metrics flatter the trained models."
+    unseen = [row for row in file.records if row not in seen]
+    if seen.was_streamed(file):
+        raise UserError(
+            f"A model here was pretrained on {file.path.name} as one stream, so no passage of it "
+            "is a fair test. Pass another text as --data, or see val_loss in its metrics.jsonl."
         )
+    if not (unseen or may_be_none):
+        raise UserError(
+            f"A model here trained on every {noun} of {file.path.name}, so none is a fair test. "
+            f"Pass new ones as {'--pairs' if noun == 'pair' else '--data'} FILE, or train again "
+            "with a higher --val-fraction."
+        )
+    if known := len(file.records) - len(unseen):
+        say(f"Leaving out {count(known, noun)} of {file.path.name} that a model trained on.")
+    left_out[f"{noun}s_trained_on"] = known
+    return seen.held_out(file, unseen)
+
+
+def _that_fit(
+    records: list[Record],
+    readers: list[Entrant],
+    path: Path,
+    noun: str,
+    left_out: Counter[str],
+    may_be_none: bool = False,
+) -> list[Record]:
+    """Whole, as in training. What one model cannot read, none is scored on."""
+    rows = records
+    for each in readers:
+        may_cut = each.max_length < each.context
+        rows = fit_rows(rows, each.template, each.max_length, may_cut, noun)
+        if not (rows or may_be_none):
+            remedy = "Raise --max-length" if may_cut else f"Pass shorter {noun}s"
+            raise UserError(
+                f"No {noun} of {path.name} fits the {each.max_length:,} tokens of {each.label}. "
+                f"{remedy}."
+            )
+    left_out[f"{noun}s_too_long"] = len(records) - len(rows)
     return rows
+
+
+def _drawn(rows: list[Record], limit: int, noun: str) -> list[Record]:
+    if len(rows) <= limit:
+        return rows
+    say(f"Scoring {limit:,} of those {count(len(rows), noun)}. See --max-rows.")
+    return sorted(rows, key=lambda row: row.key[::-1])[:limit]  # a fixed, fair draw

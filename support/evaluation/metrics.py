@@ -1,9 +1,11 @@
 """The rows that evaluation measures, the figures that are read off them, and how sure each one is.
 
 A figure is a ratio of two sums over rows, such as loss over tokens. Its interval comes from the
-bootstrap: draw as many rows with replacement, recompute, repeat, and keep the middle 95%.
+bootstrap: draw as many rows with replacement, recompute, repeat, and keep the middle 95%. But 0 of
+20 is 0 in every redraw, so a share gets Wilson's interval, which there reaches 16%.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypedDict
@@ -16,6 +18,7 @@ from support.rows.records import IGNORE, Record
 
 RESAMPLES = 2000
 MIN_ROWS = 10  # on fewer, the bootstrap is far too sure of itself
+Z = 1.959964  # 95% of a normal distribution lies within this many standard deviations
 
 Tally = list[tuple[float, float]]  # for each row, what it adds above and below the line
 
@@ -38,7 +41,7 @@ class PromptRow:
     prompt_ids: list[int]  # as the model read them, after any cut
     greedy: Reply
     sample: Reply
-    reward: float  # of the greedy reply
+    reward: float | None  # of the greedy reply
     has_habit: bool  # the greedy reply matches --habit
     sample_log_probs: list[float] = field(default_factory=list)  # only where KL needs them
     kl: float | None = None  # None if the reference cannot read this model's tokens
@@ -91,6 +94,7 @@ class Figure(NamedTuple):
     exponential: bool = False
     per_token: bool = False  # so not comparable between tokenizers
     of_prompt: Callable[[PromptRow], float | None] | None = None  # a row with None is left out
+    may_be_share: bool = True  # false if it can pass 1, even where every row has 0
 
 
 def _against_the_answer(
@@ -99,21 +103,26 @@ def _against_the_answer(
     return metric(reply.text, record.reply) if record.reply else None
 
 
+def _matches(row: PromptRow) -> float | None:
+    """A reply that was cut off might have gone on to say anything."""
+    same = _against_the_answer(same_text, row.greedy, row.record)
+    return same and row.greedy.stops
+
+
 # To add a metric of generated replies, add an entry with `of_prompt`. Its mean and interval then
 # appear in results.json, the tables, the chart and the verdict.
 FIGURES = {
     "perplexity": Figure("Reply perplexity", ",.1f", -1, exponential=True, per_token=True),
     "reward": Figure("Reward", ".3f", +1, of_prompt=lambda row: row.reward),
     "loops": Figure("Share that loops", ".0%", -1, of_prompt=lambda row: loops(row.greedy.text)),
-    "exact_match": Figure(
-        "Exact match",
-        ".0%",
-        +1,
-        of_prompt=lambda row: _against_the_answer(same_text, row.greedy, row.record),
-    ),
+    "exact_match": Figure("Exact match", ".0%", +1, of_prompt=_matches),
     "stops": Figure("Share that stops", ".0%", +1, of_prompt=lambda row: row.greedy.stops),
     "length": Figure(
-        "Reply length in tokens", ".1f", per_token=True, of_prompt=lambda row: row.greedy.length
+        "Reply length in tokens",
+        ".1f",
+        per_token=True,
+        of_prompt=lambda row: row.greedy.length,
+        may_be_share=False,
     ),
     "rouge_l_greedy": Figure(
         "Greedy ROUGE-L",
@@ -136,7 +145,7 @@ FIGURES = {
     "calibrated_choice": Figure("Multiple choice, calibrated", ".0%", +1),
     "chosen_perplexity": Figure("Chosen-reply perplexity", ",.2f", -1, True, per_token=True),
     "preference_accuracy": Figure("Preference accuracy", ".0%", +1),
-    "kl": Figure("KL from the reference", ".2f", of_prompt=lambda row: row.kl),
+    "kl": Figure("KL from the reference", ".2f", of_prompt=lambda row: row.kl, may_be_share=False),
 }
 
 
@@ -190,14 +199,71 @@ def in_common(first: Tally, second: Tally) -> tuple[Tally, Tally]:
     return [rows[0] for rows in both], [rows[1] for rows in both]
 
 
-def estimate(tally: Tally, exponential: bool = False) -> Estimate:
+def is_share(tally: Tally) -> bool:
+    """Whether it counts rows that are right or wrong. A tie counts half."""
+    return all(0 <= above <= below and (2 * above) % 1 == 0 for above, below in tally)
+
+
+def estimate(tally: Tally, exponential: bool = False, *, may_be_share: bool = True) -> Estimate:
+    if may_be_share and not exponential and is_share(tally):
+        return _wilson(tally)
     return _interval(_resampled(tally, exponential))
 
 
-def difference(before: Tally, after: Tally, exponential: bool = False) -> Estimate:
+def difference(
+    before: Tally, after: Tally, exponential: bool = False, *, may_be_share: bool = True
+) -> Estimate:
     """Paired: both models are scored on the same draws, so a hard row weighs on both alike."""
     before, after = in_common(before, after)
+    if may_be_share and not exponential and is_share(before + after):
+        return _change_of_share(before, after)
     return _interval(_resampled(after, exponential) - _resampled(before, exponential))
+
+
+def could_be_luck(before: Tally, after: Tally) -> bool:
+    """The sign test: would a coin split the rows that changed this unevenly, one time in 20?
+
+    Four gains and no loss are four heads in a row. It takes six.
+    """
+    moves = [a / b - c / d for (c, d), (a, b) in zip(*in_common(before, after), strict=True)]
+    gains, losses = sum(move > 0 for move in moves), sum(move < 0 for move in moves)
+    # Where rows change by different amounts, a few large gains may outweigh many small losses.
+    fewer = min(gains, losses) if is_share(before + after) else 0
+    ways = sum(math.comb(gains + losses, heads) for heads in range(fewer + 1))
+    return 2 * ways * 20 > 2 ** (gains + losses)
+
+
+def _wilson(tally: Tally) -> Estimate:
+    """Every true share from which the measured one lies within Z standard deviations."""
+    right, rows = np.array([row for row in tally if row[1]], dtype=np.float64).T
+    share = float(right.sum() / rows.sum())
+    n = _independent_rows(right / rows, rows, share)
+    middle = (share + Z**2 / (2 * n)) / (1 + Z**2 / n)
+    reach = Z * math.sqrt(share * (1 - share) / n + Z**2 / (4 * n**2)) / (1 + Z**2 / n)
+    low, high = middle - reach if share > 0 else 0.0, middle + reach if share < 1 else 1.0
+    return {"value": share, "low": low, "high": high}
+
+
+def _independent_rows(
+    shares: NDArray[np.float64], rows: NDArray[np.float64], share: float
+) -> float:
+    """Rows with one prompt count as one, and as more only so far as they are seen to disagree."""
+    prompts = rows.sum() ** 2 / (rows**2).sum()  # fewer, if some have more rows than others
+    between = np.average((shares - share) ** 2, weights=rows)
+    if len(rows) < MIN_ROWS or between < 1e-12:
+        return float(prompts)
+    return float(min(prompts * share * (1 - share) / between, rows.sum()))
+
+
+def _change_of_share(before: Tally, after: Tally) -> Estimate:
+    """Bonett and Price (2012): the normal interval, after adding one gain and one loss."""
+    (old, old_rows), (new, rows) = (np.array(each, dtype=np.float64).T for each in (before, after))
+    value = float(new.sum() / rows.sum() - old.sum() / old_rows.sum())
+    moves = np.append(new / rows - old / old_rows, [1, -1])
+    weights = np.append(rows, [rows.mean()] * 2) / (rows.sum() + 2 * rows.mean())
+    middle = float(weights @ moves)
+    reach = Z * float(np.linalg.norm(weights * (moves - middle)))
+    return {"value": value, "low": max(middle - reach, -1.0), "high": min(middle + reach, 1.0)}
 
 
 def _resampled(tally: Tally, exponential: bool) -> NDArray[np.float64]:

@@ -59,8 +59,13 @@ def _interval(estimate: Estimate, style: str) -> str:
 def _footnotes(summary: dict[str, Any]) -> list[str]:
     habit = summary["habit"]
     habit = 'a closing "For example, ..."' if habit == ENDS_WITH_EXAMPLE else f"a match for {habit}"
-    reference, reward = summary["reference"], summary["reward"]
+    reference, reward = summary["reference"], summary["reward"] or "not scored"
     notes = [f"The reference is {reference}. The reward is {reward}. The habit is {habit}."]
+    notes.append(f"Replies are cut off after {summary['max_new_tokens']:,} tokens.")
+    for noun in ("row", "pair"):
+        for cause, words in (("trained_on", "a model trained on"), ("too_long", "did not fit")):
+            if number := summary["left_out"][f"{noun}s_{cause}"]:
+                notes.append(f"The scores leave out {count(number, noun)} that {words}.")
     asked = len(summary["replies"]) - len(DEMO_PROMPTS)
     for label, model in summary["models"].items():
         if model["answered"] < asked:
@@ -107,7 +112,7 @@ def _print(summary: dict[str, Any]) -> None:
     for last in summary["verdict"][-1:]:
         for end in ("gained", "lost"):
             for place in last[end][:1]:
-                title = f"{end.capitalize()} most reward "
+                title = f"{end.capitalize()} most " + "reward " * bool(summary["reward"])
                 _print_replies(summary["replies"][place], [last["from"], last["to"]], title)
 
     heading(f"On {summary['rows']} rows of {summary['data']}, with 95% intervals")

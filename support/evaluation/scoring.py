@@ -46,7 +46,10 @@ class Scorer:
         """A reply that was cut off never comes out ahead of one that ended. It gets 0, or the
         lowest score if that is lower. A reward with no known range only ranks replies, so where
         none of them ended, its scores stand."""
-        scores = self._scores(record, replies)
+        return self.cut_off_last(self._scores(record, replies), stops)
+
+    def cut_off_last(self, scores: list[float], stops: Sequence[bool]) -> list[float]:
+        """That rule, for any replies whose scores are to be compared."""
         if all(stops) or not (any(stops) or math.isfinite(self.full_marks)):
             return scores
         floor = min(0.0, *scores)

@@ -8,7 +8,7 @@ from support.run.stored_paths import shown_path
 
 
 def without_paths(summary: dict[str, Any], entrants: Iterable[Entrant]) -> dict[str, Any]:
-    names = {summary["reward"]}
+    names = {summary["reward"] or ""}
     for entrant in entrants:
         names.add(entrant.name)
         if run := entrant.run:
@@ -21,7 +21,7 @@ def without_paths(summary: dict[str, Any], entrants: Iterable[Entrant]) -> dict[
 
     models = summary["models"].items()
     return summary | {
-        "reward": shown_path(summary["reward"]),
+        "reward": summary["reward"] and shown_path(summary["reward"]),
         "warnings": list(map(shown, summary["warnings"])),
         "models": {label: each | {"model": shown_path(each["model"])} for label, each in models},
     }

@@ -62,15 +62,18 @@ def verdict(
 
 
 def extremes(changes: dict[str, Any], replies: list[dict[str, Any]]) -> dict[str, list[int]]:
-    """Places in `replies`, ranked by the change in reward, and then by the change in ROUGE-L."""
+    """Places in `replies`, ranked by the change in reward, in stopping, and then in ROUGE-L."""
     gains = {}
     for place, row in enumerate(replies):
-        before, after = (row["replies"][changes[end]] for end in ("from", "to"))
-        if before["reward"] is not None and after["reward"] is not None:
-            old, new = (rouge_l(reply["greedy"], row["answer"]) for reply in (before, after))
-            gains[place] = (after["reward"] - before["reward"], new - old)
+        both = [row["replies"][changes[end]] for end in ("from", "to")]
+        if row["answer"] is not None and all(reply["answered"] for reply in both):
+            before, after = (
+                (reply["reward"] or 0, reply["stops"], rouge_l(reply["greedy"], row["answer"]))
+                for reply in both
+            )
+            gains[place] = tuple(new - old for old, new in zip(before, after, strict=True))
     ranked = sorted(gains, key=gains.__getitem__)
     return {
-        "gained": [place for place in reversed(ranked) if gains[place] > (0, 0)][:_EXTREMES],
-        "lost": [place for place in ranked if gains[place] < (0, 0)][:_EXTREMES],
+        "gained": [place for place in reversed(ranked) if gains[place] > (0, 0, 0)][:_EXTREMES],
+        "lost": [place for place in ranked if gains[place] < (0, 0, 0)][:_EXTREMES],
     }

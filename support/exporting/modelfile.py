@@ -30,7 +30,9 @@ _GO_TEMPLATE = """
 {{- end }}"""
 
 
-def modelfile_text(gguf_file: Path, template: Template, system: str | None) -> str:
+def modelfile_text(
+    gguf_file: Path, template: Template, system: str | None, reply_limit: int | None = None
+) -> str:
     if not _can_quote(gguf_file.name):
         raise UserError(f"A Modelfile cannot name {gguf_file.name!a}. Choose a plainer --output.")
     stops = (template.tokenizer.decode([token]) for token in template.stop_ids)
@@ -40,6 +42,7 @@ def modelfile_text(gguf_file: Path, template: Template, system: str | None) -> s
         *(f'PARAMETER stop "{stop}"' for stop in stops if _can_quote(stop)),
         "PARAMETER temperature 0",
         "PARAMETER repeat_penalty 1",
+        *([f"PARAMETER num_predict {reply_limit}"] if reply_limit else []),
     ]
     # The template has the system prompt in any case. Here it is easier to see and to change.
     if system and '"""' not in system and re.sub("[\n\t]", "", system).isprintable():

@@ -189,26 +189,38 @@ def _make_room_for_markers(model: Model, template: Template) -> None:
                 table[end] = table[tokenizer.eot_token]
 
 
-def save_model(model: Model, template: Template, folder: Path, system: str | None = None) -> None:
+def save_model(
+    model: Model,
+    template: Template,
+    folder: Path,
+    system: str | None = None,
+    reply_limit: int | None = None,
+) -> None:
     if not all(weight.sum().isfinite() for weight in model.parameters()):
         raise UserError("Training diverged, so nothing was saved. Lower --learning-rate.")
-    save_description(model, template, folder, system)
+    save_description(model, template, folder, system, reply_limit)
     model.save_pretrained(folder)
 
 
 def save_description(
-    model: Model, template: Template, folder: Path, system: str | None = None
+    model: Model,
+    template: Template,
+    folder: Path,
+    system: str | None = None,
+    reply_limit: int | None = None,
 ) -> None:
     """All but the weights."""
     if describes_scalar_head(model.config):
         return save_scoring_description(model, template, folder, system)
-    model.generation_config = save_usage(template, folder, system)
+    model.generation_config = save_usage(template, folder, system, reply_limit)
     model.config.save_pretrained(folder)
 
 
-def save_usage(template: Template, folder: Path, system: str | None = None) -> Any:
+def save_usage(
+    template: Template, folder: Path, system: str | None = None, reply_limit: int | None = None
+) -> Any:
     """The tokenizer and the generation config, with which plain transformers uses the model as we
-    do: greedily, in its template, behind its system prompt, and up to its stop tokens."""
+    do: greedily, in its template, behind its system prompt, up to its stop tokens or its limit."""
     from transformers import GenerationConfig
 
     tokenizer = deepcopy(template.tokenizer.hf)  # the run goes on with its own
@@ -219,6 +231,7 @@ def save_usage(template: Template, folder: Path, system: str | None = None) -> A
     tokenizer.clean_up_tokenization_spaces = False
     generation_config = GenerationConfig(
         do_sample=False,
+        max_new_tokens=reply_limit,
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=template.stop_ids,
         pad_token_id=tokenizer.eos_token_id,

@@ -1,6 +1,7 @@
 """One interface over tiktoken, for GPT-2's vocabulary, and over every other model's tokenizer."""
 
 import hashlib
+import json
 import re
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
@@ -194,18 +195,14 @@ def character_tokenizer(characters: set[str]) -> Tokenizer:
 
 
 def _end_tokens(folder: Path) -> list[int]:
-    """A tokenizer names one, but its model's generation config may name several."""
-    from transformers import GenerationConfig
-
-    if not (folder.name and (folder / "generation_config.json").is_file()):
+    """A tokenizer names one, but its model may name several."""
+    files = (folder / name for name in ("generation_config.json", "config.json"))
+    if not (path := folder.name and next(filter(Path.is_file, files), None)):
         return []
     try:
-        found = GenerationConfig.from_pretrained(folder).eos_token_id
-    except (OSError, ValueError) as error:
-        raise UserError(
-            f"{folder / 'generation_config.json'} does not load ({first_line(error)}). Mend it, or "
-            "delete it."
-        ) from None
+        found = json.loads(path.read_bytes()).get("eos_token_id")
+    except (OSError, ValueError, AttributeError) as error:
+        raise UserError(f"{path} does not load ({first_line(error)}). Mend it.") from None
     return [found] if isinstance(found, int) else found or []
 
 

@@ -76,7 +76,8 @@ class RowReader:
         self._reads_reply = True
         self.used: list[str] = []
         self.dropped_turns = False
-        self.is_completion = False  # a prompt that gets a template only if the user asks for one
+        self.is_completion = False  # a prompt that gets a template only on a chat model
+        self.templated: tuple[Turn, ...] = ()  # that prompt as turns, for when it does get one
         self.lacks_instruction = False
         self.switched_off = ""  # the key that says not to learn this row
         for name in self._claimed:
@@ -224,6 +225,7 @@ class RowReader:
             before, text = self._preamble(), "\n\n".join([text, *self._extras(CONTEXT)])
             if any(turn.uses_tools for turn in before):  # only a template has a place for them
                 return (*before, Turn("user", text))
+            self.templated = before + ask(text)
             return "\n\n".join([*(turn.text for turn in before), text])
         if is_blank(value):
             if name == "instruction" and not is_blank(self.row.get("input")):
@@ -391,6 +393,8 @@ class RowReader:
         if "chosen_ids" in self.row and "rejected_ids" in self.row:
             first, second = (as_ids(self._take(n), n) for n in ("chosen_ids", "rejected_ids"))
             record = replace(record, ids=(first, second))
+            for name in self.row.keys() & {"chosen_stops", "rejected_stops"}:
+                self._take(name)  # the ids say the same: a side that was cut off has no end token
         return record
 
     def _pair_of_texts(self, names: tuple[str, str], transcripts: bool) -> Record:

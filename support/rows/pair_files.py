@@ -1,7 +1,7 @@
 """Checks rows that are to become preference pairs, and saves pairs as --data reads them."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,8 @@ def require_pairs(records: list[Record]) -> None:
         )
 
 
-def write_pairs(records: Iterable[Record], path: Path) -> None:
+def write_pairs(records: Iterable[Record], path: Path, stop_ids: Collection[int] = ()) -> None:
+    """With `stop_ids`, each side of a sampled pair says whether it ended or was cut off."""
     with path.open("w", encoding="utf-8") as file:
         for record in records:
             row: dict[str, Any] = {"prompt": record.prompt}
@@ -40,6 +41,9 @@ def write_pairs(records: Iterable[Record], path: Path) -> None:
                 turn = reply_turn(reply)
                 row[side] = [turn.message()] if turn.reasoning or turn.details else reply
             row |= {"verbatim": True} if isinstance(record.prompt, str) else _asked(record.prompt)
+            if record.ids and stop_ids:
+                stops = (bool(ids) and ids[-1] in stop_ids for ids in record.ids)
+                row["chosen_stops"], row["rejected_stops"] = stops
             if record.ids:
                 row["chosen_ids"], row["rejected_ids"] = record.ids
             file.write(json.dumps(row) + "\n")

@@ -16,7 +16,7 @@ from support.rows.layouts import Columns, RowReader, UnknownLayoutError, text_pa
 from support.rows.markers import check_markers
 from support.rows.meanings import CategoryError, unseen_input
 from support.rows.names import QUESTION, REPLY, plain_key
-from support.rows.records import Prompt, Record, ask, with_system
+from support.rows.records import Prompt, Record, with_system
 from support.rows.sources import Part, open_parts
 from support.rows.split_keys import with_split_keys
 from support.settings import DataSettings
@@ -151,14 +151,24 @@ class _Reading:
 
     def prompt(self, prompt: Prompt, reader: RowReader) -> Prompt:
         """A row's prompt, as --template and --system make it."""
+        if reader.is_completion and isinstance(prompt, str):
+            prompt = reader.templated if self._has_template else prompt
+            self.file.templated_completions += bool(self._has_template)
+            self.file.bare_completions += not self._has_template
+        return self._behind_system(prompt, reader)
+
+    def bare_prompt(self, prompt: Prompt, reader: RowReader) -> Prompt:
+        """What a completion's prompt would be without the template, if it gets one."""
+        is_templated = self._has_template and reader.is_completion and isinstance(prompt, str)
+        return self._behind_system(prompt, reader) if is_templated else ()
+
+    def _behind_system(self, prompt: Prompt, reader: RowReader) -> Prompt:
         system = self._settings.system
         if system is None and "default_system" in reader.row:  # of saved pairs
             system = as_text(reader.row["default_system"], "default_system")
-        if reader.is_completion and isinstance(prompt, str):
-            prompt = ask(prompt) if self._has_template else prompt
-            self.file.templated_completions += bool(self._has_template)
-            self.file.bare_completions += not self._has_template
-        return with_system(prompt, system) if system else prompt
+        # A system prompt of the row's own is already part of a bare completion's text.
+        has_own = isinstance(prompt, str) and any(t.role == "system" for t in reader.templated)
+        return with_system(prompt, system) if system and not has_own else prompt
 
     def note(self, text: str, place: str) -> None:
         self.noted[text] += 1
@@ -201,8 +211,7 @@ def read_data_file(
         # Every step must see the same rows in a file that SFT can read, faults and all.
         with suppress(UserError):
             return read_data_file(path, settings)
-    if settings.split_by != "opening":
-        file.records = with_split_keys(file.records)
+    file.records = with_split_keys(file.records, by_opening=settings.split_by == "opening")
     return file
 
 
@@ -265,7 +274,10 @@ def _read_rows(part: Part, reading: _Reading, layouts: Counter[tuple[str, ...]])
             ]
         else:
             file.records += [
-                Record(prompt, r.reply, r.rejected, r.kind, r.ends, r.ids, line, origin)
+                Record(
+                    *(prompt, r.reply, r.rejected, r.kind, r.ends, r.ids, line, origin),
+                    bare_prompt=reading.bare_prompt(r.prompt, reader),
+                )
                 for prompt, r in zip(prompts, records, strict=True)
             ]
         if reader.lacks_instruction:

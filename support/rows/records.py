@@ -5,7 +5,6 @@ import json
 import unicodedata
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -91,8 +90,10 @@ class Record:
     origin: str = field(default="", compare=False)  # its file, and what `line` counts there
     # What tells its prompt from the file's others. See split_keys.py.
     key_turns: int = field(default=1, compare=False)  # this many user turns
-    key_system: bool = field(default=True, compare=False)  # and perhaps its system prompt
-    whole_prompt: Prompt = field(default=(), compare=False)  # if old turns had to be dropped
+    key_system: bool = field(default=False, compare=False)  # and perhaps its system prompt
+    whole_prompt: Prompt = field(default=(), compare=False)  # if `prompt` is not as it was read
+    bare_prompt: Prompt = field(default=(), compare=False)  # of a completion that got the template
+    _keys: tuple[str, ...] = field(default=(), init=False, compare=False, repr=False)
 
     def place(self, path: Path | str) -> str:
         """Where a message should send the user."""
@@ -107,25 +108,42 @@ class Record:
     @property
     def key(self) -> str:
         """A hash of the prompt. It decides the split, and names the row in run.json."""
-        return self.keys(self.key_system)[0]
+        return self.keys[0]
 
-    def keys(self, with_system: bool) -> list[str]:
+    @property
+    def keys(self) -> tuple[str, ...]:
         """The key, and one more for each later question of its conversation."""
+        if not self._keys:  # every step asks for them many times
+            object.__setattr__(self, "_keys", self._hashes(self.key_system)[self.key_turns - 1 :])
+        return self._keys
+
+    @property
+    def opening_key(self) -> str:
+        """What the key is under --split-by opening."""
+        return self._hashes(with_system=True)[0]
+
+    @property
+    def all_keys(self) -> set[str]:
+        """Those that it may have in another file: with its system prompt, and without."""
+        return {*self.keys, *self._hashes(not self.key_system)[self.key_turns - 1 :]}
+
+    def is_among(self, keys: Set[str]) -> bool:
+        """Whether a run that stored these keys met this prompt, under whichever system prompt."""
+        return not keys.isdisjoint(self.all_keys)
+
+    def _hashes(self, with_system: bool) -> tuple[str, ...]:
         if self.kind == "tokens" and self.ids:
             ids = self.ids[0][: self.first_learned] if self.first_learned > 1 else self.ids[0]
-            return [_hash(str(ids))]
-        if self.kind == "text" or isinstance(self.prompt, str):
-            return [_hash(self.reply if self.kind == "text" else str(self.prompt) or self.reply)]
-        system, asked = system_and_questions(self.whole_prompt or self.prompt)
+            return (_hash(str(ids)),)
+        prompt = self.whole_prompt or self.prompt
+        if self.kind == "text" or isinstance(prompt, str):
+            return (_hash(self.reply if self.kind == "text" else str(prompt) or self.reply),)
+        system, asked = system_and_questions(prompt)
         opening = [*(system if with_system or not asked else ()), *asked[:1]]
         keys = [_hash("\n\n".join(opening) or self.reply)]
         for question in asked[1:]:
             keys.append(_hash(keys[-1] + question))
-        return keys[self.key_turns - 1 :]
-
-    def is_among(self, keys: Set[str]) -> bool:
-        """Whether a run that stored these keys met this prompt, under whichever system prompt."""
-        return not keys.isdisjoint([*self.keys(False), *self.keys(True)])
+        return tuple(keys)
 
 
 def _hash(text: str) -> str:
@@ -135,8 +153,14 @@ def _hash(text: str) -> str:
 def system_and_questions(prompt: Prompt) -> tuple[list[str], list[str]]:
     """The texts of the row's own turns before its first question, and of every question."""
     turns = ask(prompt) if isinstance(prompt, str) else _own_turns(prompt)
-    before = takewhile(lambda turn: turn.role != "user", turns)
-    return [turn.text for turn in before], [turn.text for turn in turns if turn.role == "user"]
+    before: list[str] = []
+    asked: list[str] = []
+    for turn in turns:
+        if turn.role == "user":
+            asked.append(turn.text)
+        elif not asked:
+            before.append(turn.text)
+    return before, asked
 
 
 def tidy(question: str) -> str:

@@ -5,7 +5,7 @@ side of the split. But a greeting or a few-shot example that opens many conversa
 and then the key goes on to the first question after it.
 """
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -15,28 +15,35 @@ from support.rows.records import Record, system_and_questions
 SHARED = 5  # an opening that goes on in this many ways is not one conversation
 
 
-def with_split_keys(records: Sequence[Record]) -> list[Record]:
+def with_split_keys(records: Sequence[Record], by_opening: bool = False) -> list[Record]:
     """The order of the rows plays no part."""
-    parts = [system_and_questions(record.prompt) for record in records]
-    if not any(system or len(asked) > 1 for system, asked in parts):
+    if by_opening:
+        return [replace(record, key_system=True) for record in records]
+    if all(isinstance(record.prompt, str) or len(record.prompt) == 1 for record in records):
         return list(records)
-    # Where the system prompts vary more than the questions do, they are what is asked.
-    systems, questions = ({tuple(part[side]) for part in parts} for side in (0, 1))
-    key_system = len(systems) > len(questions)
+    return _past_shared_openings(_with_telling_systems(records))
 
-    keyed = [replace(record, key_system=key_system) for record in records]
-    paths = [record.keys(key_system) for record in keyed]
-    sequels = defaultdict(set)
-    for path in paths:
-        for key, following in pairwise(path):
-            sequels[key].add(following)
 
-    def shared_turns(path: list[str]) -> int:
-        return max(
-            (n for n, key in enumerate(path[:-1], 1) if len(sequels[key]) >= SHARED), default=0
-        )
-
+def _with_telling_systems(records: Sequence[Record]) -> list[Record]:
+    """Where system prompts vary more than the questions do, and many stand before one question,
+    such as "Sum this up", they are what is asked."""
+    parts = (system_and_questions(record.prompt) for record in records)
+    openings = [("\n\n".join(system), asked[0] if asked else "") for system, asked in parts]
+    before = Counter(question for _, question in set(openings))
+    if len({system for system, _ in openings}) <= len(before):
+        return list(records)
     return [
-        replace(record, key_turns=shared_turns(path) + 1)
-        for record, path in zip(keyed, paths, strict=True)
+        replace(record, key_system=True) if before[question] >= SHARED else record
+        for record, (_, question) in zip(records, openings, strict=True)
     ]
+
+
+def _past_shared_openings(records: list[Record]) -> list[Record]:
+    steps = {step for record in records for step in pairwise(record.keys)}
+    shared = {key for key, ways in Counter(key for key, _ in steps).items() if ways >= SHARED}
+
+    def keyed(record: Record) -> Record:
+        turns = [turn for turn, key in enumerate(record.keys[:-1], 1) if key in shared]
+        return replace(record, key_turns=turns[-1] + 1) if turns else record
+
+    return list(map(keyed, records)) if shared else records

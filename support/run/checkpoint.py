@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from support.lm.decoding import context_length
@@ -9,7 +10,8 @@ from support.lm.models import load_config
 from support.lm.templates import Template, default_template
 from support.lm.tokenizer import read_tokenizer
 from support.rows.records import Record
-from support.run.lengths import USUAL_REPLY
+from support.run.lengths import USUAL_REPLY, reply_limit
+from support.run.own_rows import rows_at_hand, splits_by_opening
 from support.run.run_file import RunFile, read_run
 from support.settings import TemplateName
 
@@ -24,10 +26,17 @@ class Checkpoint:
     system: str | None  # the system prompt that it was trained behind
     context: int  # the most tokens that it reads
 
+    @cached_property
+    def known_reply_limit(self) -> int | None:
+        """Tokens for the longest answer that it was shown, with room to spare."""
+        if self.run and not self.run.reply_limit and splits_by_opening(self.run):
+            return reply_limit(rows_at_hand(self.run), self.template)  # version 1 stored none
+        return self.run.reply_limit if self.run else None
+
     @property
     def reply_limit(self) -> int:
         """The default of --max-new-tokens."""
-        return (self.run and self.run.reply_limit) or USUAL_REPLY
+        return self.known_reply_limit or USUAL_REPLY
 
 
 def open_checkpoint(

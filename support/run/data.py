@@ -84,8 +84,9 @@ def read_and_split(
         raise UserError(f"No training row of {file.path} fits {max_length:,} tokens. {remedy}.")
     say(f"{len(train):,} to train on, {len(held_out):,} held out. Template: {template.name}.")
 
-    limits = reply_limit(train + held_out, template), start.run and start.run.reply_limit
-    room = max((limit for limit in limits if limit), default=None)
+    # A run that was told to write longer replies, as to reason before a number, hands that on.
+    limits = reply_limit(train + held_out, template), vars(given).get("max_new_tokens")
+    room = max(filter(None, (*limits, start.known_reply_limit)), default=None)
     known = given.template_completions
     if known is None and parent:
         known = parent.settings.get("template_completions")
@@ -119,8 +120,9 @@ def read_and_split(
 def _shared_system(records: list[Record]) -> str | None:
     """A system prompt that every row has is part of how the model is to be used."""
     turns = (() if isinstance(record.prompt, str) else record.prompt for record in records)
-    found = {next((turn.text for turn in own if turn.role == "system"), None) for own in turns}
-    return found.pop() if len(found) == 1 else None
+    found = (next((turn.text for turn in own if turn.role == "system"), None) for own in turns)
+    first = next(found, None)
+    return first if first and all(text == first for text in found) else None
 
 
 def with_full_paths(settings: Any) -> Any:
@@ -155,7 +157,7 @@ def sample_prompt(record: Record, template: Template, settings: DataSettings) ->
 
 def stored_keys(records: Iterable[Record]) -> set[str]:
     """What run.json holds of these rows, for Record.is_among to know them by."""
-    return {key for record in records for key in record.keys(record.key_system)}
+    return {key for record in records for key in record.keys}
 
 
 def is_held_out(key: str, fraction: float) -> bool:
@@ -172,8 +174,8 @@ def split_rows(
         reading = for_another_file(settings, parent, settings.val_data)
         val_file = read_data_file(settings.val_data, reading, needs_reply)
         val_file.describe()
-        held_out, keys = val_file.records, stored_keys(val_file.records)
-        keys = {record.key for record in file.records if record.is_among(keys)}
+        held_out, keys = val_file.records, {key for r in val_file.records for key in r.all_keys}
+        keys = {record.key for record in file.records if not keys.isdisjoint(record.keys)}
         train = [record for record in file.records if record.key not in keys]
         if shared := len(file.records) - len(train):
             warn(f"left out {count(shared, 'training row')} whose prompt is also in --val-data.")

@@ -51,9 +51,10 @@ def inherit(settings: Settings, run: RunFile | None, model: str | Path | None = 
         values["ignore_keys"] = settings.ignore_keys or tuple(earlier.get("ignore_keys", ()))
         values["skip_bad_rows"] = settings.skip_bad_rows or bool(earlier.get("skip_bad_rows"))
     values |= {name: earlier.get(name) for name in names if vars(settings).get(name, 0) is None}
-    if values.get("template_completions", False) is None:  # a model is used as it was trained
-        values["template_completions"] = _is_chat_model(model, earlier) and not (
-            earlier and is_same
+    if values.get("template_completions", False) is None:
+        # Version 1 did not say. Any completions in its own data were then left bare.
+        values["template_completions"] = not (earlier and is_same) and templates_completions(
+            run, model
         )
     if settings.val_data or values.get("val_data"):
         values.pop("val_fraction", None)
@@ -61,9 +62,11 @@ def inherit(settings: Settings, run: RunFile | None, model: str | Path | None = 
     return settings if is_same else _with_columns_of(earlier, settings, paths)
 
 
-def _is_chat_model(model: str | Path | None, earlier: dict[str, Any]) -> bool:
-    if earlier:
-        return earlier["template"] != "none"
+def templates_completions(run: RunFile | None, model: str | Path | None) -> bool:
+    """Whether prompt/completion rows get the template: a model is used as it was trained."""
+    if earlier := _earlier(run):
+        stored = earlier.get("template_completions")
+        return earlier["template"] != "none" if stored is None else stored
     return model is not None and has_chat_template(read_tokenizer(model))
 
 

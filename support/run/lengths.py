@@ -3,27 +3,25 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
-from heapq import nlargest
 
 from support.console import count, warn
 from support.lm.templates import Template
 from support.rows.records import Prompt, Record, Turn, ask, reply_turn
 
 USUAL_REPLY = 256  # tokens, where there is no answer to go by
+_MARKERS = 32  # tokens at most, around one turn
 
 
 def reply_limit(records: Sequence[Record], template: Template) -> int | None:
     """Tokens for the longest answer, with room to spare. None if the rows have no answers."""
-    answered = (record for record in records if record.kind != "text")
-    longest = max(
-        (
-            _reply_length(record, template)
-            for record in nlargest(500, answered, key=_reply_bytes)
-            if record.reply or record.ids
-        ),
-        default=0,
-    )
-    return longest + max(longest // 4, 24) if longest else None
+    answered = [r for r in records if r.kind != "text" and (r.reply or r.ids)]
+    if not answered:
+        return None
+    longest = _reply_length(max(answered, key=_reply_bytes), template)
+    for record in answered:  # digits, or another script, take more tokens for their bytes
+        if _reply_bytes(record) > longest and _rough_length(record, template) > longest:
+            longest = max(longest, _reply_length(record, template))
+    return longest + max(longest // 4, 24)
 
 
 def fit_rows(
@@ -46,7 +44,7 @@ def fit_rows(
         if record.kind == "tokens":
             prompt, length = record.prompt, record.first_learned
         else:
-            prompt = _newest_turns(record.prompt, template, room)
+            prompt = newest_turns(record.prompt, template, room)
             length = len(template.encode_prompt(prompt))
         if length > (max_length - 1 if may_cut_replies else room):
             left_out.append(record)
@@ -54,7 +52,8 @@ def fit_rows(
             kept.append(record)
         else:
             shortened.append(record)
-            kept.append(replace(record, prompt=prompt, whole_prompt=record.prompt))
+            whole = record.whole_prompt or record.prompt
+            kept.append(replace(record, prompt=prompt, whole_prompt=whole))
 
     limit = (
         f"--max-length {max_length}" if may_cut_replies else f"the model's {max_length:,} tokens"
@@ -70,7 +69,7 @@ def _some(records: list[Record], noun: str) -> str:
     return f"{count(len(records), noun)} (first: {records[0].place('the data')})"
 
 
-def _newest_turns(prompt: Prompt, template: Template, room: int) -> Prompt:
+def newest_turns(prompt: Prompt, template: Template, room: int) -> Prompt:
     """From the earliest question on that leaves it `room` tokens at most, or else from the last."""
     if isinstance(prompt, str):
         return prompt
@@ -96,9 +95,18 @@ def _reply_length(record: Record, template: Template) -> int:
     return max(lengths, default=1)
 
 
+def _rough_length(record: Record, template: Template) -> int:
+    """Quicker than _reply_length, since a plain reply needs no template."""
+    if record.ids or record.rejected or type(record.reply) is not str:
+        return _reply_bytes(record)
+    return len(template.tokenizer.encode(record.reply)) + len(template.end_ids)
+
+
 def _reply_bytes(record: Record) -> int:
     if record.kind == "tokens" and record.ids:
         return len(record.ids[0])
+    if record.rejected is None and type(record.reply) is str:
+        return len(record.reply.encode()) + _MARKERS
     return max(_bytes(reply_turn(side)) for side in (record.reply, record.rejected or ""))
 
 
@@ -110,5 +118,5 @@ def _most_tokens(record: Record) -> int:
 
 def _bytes(turn: Turn) -> int:
     """With allowances for a turn's markers, and for what a template writes around tools."""
-    size = len((turn.text + turn.reasoning + turn.details).encode()) + 32
+    size = len((turn.text + turn.reasoning + turn.details).encode()) + _MARKERS
     return 8 * size + 1000 if turn.uses_tools else size

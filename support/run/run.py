@@ -355,7 +355,7 @@ class Run:
         """run.json comes last, since it marks the draft as complete. Returns where any earlier
         model is to go."""
         data, settings, draft = self._data, self.settings, self.folder
-        save_model(model, self.template, draft, settings.system)
+        save_model(model, self.template, draft, settings.system, data.reply_limit)
         with only_a_note(f"{self._plot} could not be drawn"):
             plot_run(self._log.initial, self._log.lines).savefig(draft / self._plot)
         earlier, parent = data.parent, full_name(settings.model) if settings.model else ""
