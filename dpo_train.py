@@ -153,18 +153,18 @@ def training_loop(policy: Model, pairs: Pairs, reward: Scorer | None, run: Run) 
     policy, optimizer = run.prepare(policy, optimizer, scheduler)
     record_reference(policy, steps, [pairs.held_out, pairs.set_aside], run)
     variant = choose_variant(settings.loss, settings.label_smoothing, settings.length_normalize)
-    loss_of = partial(
-        batch_loss, beta=settings.beta, sft_weight=settings.sft_weight, variant=variant
-    )
+    weights = {"beta": settings.beta, "sft_weight": settings.sft_weight}
+    loss_of = partial(batch_loss, **weights, variant=variant)
 
-    def validate(model: Model = policy) -> dict[str, float]:
+    def validate() -> dict[str, float]:
         """The same metrics on pairs that the model never trains on, and the run's own check."""
+        measure = partial(loss_of, policy if scheduler.last_epoch else None)  # None before step 1
         check = self_check(reward, run)
         if pairs.set_aside:  # with no reward, the check goes by the loss
-            check["check_loss"] = run.mean_metrics(partial(loss_of, model), pairs.set_aside)["loss"]
-        return run.mean_metrics(partial(loss_of, model), pairs.held_out) | check
+            check["check_loss"] = run.mean_metrics(measure, pairs.set_aside)["loss"]
+        return run.mean_metrics(measure, pairs.held_out) | check
 
-    run.validate_before_training(partial(validate, None))
+    run.validate_before_training(validate)
     for step, step_pairs in run.steps(steps):  # from step 1, or from where --resume left off
         for batch in run.batches(step_pairs):  # one, unless you pass --grad-accum
             with run.autocast():  # bf16, where the machine has it

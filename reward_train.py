@@ -85,10 +85,10 @@ def training_loop(model: Model, pairs: list[Pair], held_out: list[Pair], run: Ru
 
     def validate() -> dict[str, float]:
         """The same metrics on pairs whose prompts the model never trains on."""
-        metrics = run.mean_metrics(partial(batch_loss, model), held_out)
-        return metrics | length_baselines(held_out) if held_out else {}
+        return run.mean_metrics(partial(batch_loss, model), held_out) | length_baselines(held_out)
 
-    for step, step_pairs in run.steps(steps, validate):  # from step 1, or where --resume left off
+    run.validate_before_training(validate)
+    for step, step_pairs in run.steps(steps):  # from step 1, or from where --resume left off
         for batch in run.batches(step_pairs):  # one, unless you pass --grad-accum
             with run.autocast():  # bf16, where the machine has it
                 loss, metrics = batch_loss(model, batch)
@@ -104,6 +104,8 @@ def training_loop(model: Model, pairs: list[Pair], held_out: list[Pair], run: Ru
 
 def length_baselines(pairs: list[Pair]) -> dict[str, float]:
     """A reward model that does no better than these may have learned only to count tokens."""
+    if not pairs:
+        return {}
     longer = sum(wins(pair.chosen.learned_tokens, pair.rejected.learned_tokens) for pair in pairs)
     return {"longer_accuracy": longer / len(pairs), "shorter_accuracy": 1 - longer / len(pairs)}
 

@@ -4,11 +4,10 @@ It chooses the device, shares the batches out among processes, logs, saves, resu
 output folder. With one process on a CPU, `backward` and `clip_gradients` are PyTorch's own calls.
 
 A run writes into a draft folder. An earlier checkpoint stays whole until the new one is complete,
-and is then moved aside. A plot or a tracker that fails costs only a note. Any other failure in the
-loop saves the last whole step.
+and is then moved aside (finishing.py). A plot or a tracker that fails costs only a note. Any other
+failure in the loop saves the last whole step (rescue.py).
 """
 
-import math
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
@@ -19,35 +18,25 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
-from support.atomic import (
-    DRAFT,
-    file_names,
-    finished_files,
-    give_usual_mode,
-    move_finished_run_up,
-    sync,
-    writing_to,
-)
+from support.atomic import DRAFT, finished_files
 from support.console import only_a_note, say
 from support.errors import Stopped, UserError
 from support.lm.hub import full_name, is_local, weights_fingerprint
-from support.lm.models import Model, load_config, load_model, save_model
+from support.lm.models import Model, load_config, load_model
 from support.lm.scalar_head import describes_scalar_head
 from support.rows.records import Record
 from support.run.batches import TOKENS_ELSEWHERE, TOKENS_ON_CUDA, MicroBatch, micro_batches
-from support.run.checking import describe_choice, set_aside
-from support.run.data import Data, stored_keys
+from support.run.checking import set_aside
+from support.run.data import Data
+from support.run.finishing import Output, go_back_to_best
 from support.run.log import RunLog
-from support.run.overwriting import check_output_dir, plan_to_make_way, say_where_it_went, sole_use
-from support.run.plot import plot_run
+from support.run.overwriting import check_output_dir, sole_use
 from support.run.processes import Processes
-from support.run.recipe import fingerprint, make_recipe
-from support.run.run_file import RunFile
-from support.run.save_tensors import read_state
+from support.run.recipe import make_recipe
+from support.run.rescue import Rescue
 from support.run.saves import Saves
 from support.run.signals import deferred_signals
-from support.run.trainable import load_trainable, whole_model
-from support.siblings import beside
+from support.run.trainable import load_trainable
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -84,9 +73,7 @@ class Run:
         self.rows_left_out, self.reply_limit = data.left_out, data.reply_limit
         self.items_per_step: int = settings.batch_size * settings.grad_accum * processes.count
 
-        self._method, self._data, self._plot, self._files = method, data, plot, files
-        self._roles = {"has_reference": has_reference, "is_base_model": is_base_model}
-        self._recipe = make_recipe(
+        recipe = make_recipe(
             settings,
             method=method,
             model=data.parent.id if data.parent else settings.model and _short_name(settings.model),
@@ -98,17 +85,24 @@ class Run:
             fp16=self.machine.fp16,
             **facts,
         )
+        self._output = Output(
+            data=data,
+            recipe=recipe,
+            plot=plot,
+            files=files,
+            has_reference=has_reference,
+            is_base_model=is_base_model,
+        )
         self._log = RunLog(self.folder, processes, shown)
         self._metrics: dict[str, float] = {}  # of the step that is under way
         self._signals: list[int] = []
         self._validate: Validate = dict
-        self._is_whole = False  # whether weights, optimizer and log could be saved this instant
-        self._unchecked: dict[str, Any] | None = None  # of a step that awaits its validation
+        self._scheduler: Any = None  # until `prepare`
         self._training = ExitStack()  # holds signals back, and keeps the progress bar up
 
     def __enter__(self) -> Self:
         """Take the output folder, and find any save to go on from."""
-        output_dir = self.settings.output_dir
+        output, output_dir = self._output, self.settings.output_dir
         if output_dir.is_file():
             raise UserError(f"{output_dir} is a file. Choose a folder for --output-dir.")
         with ExitStack() as held:
@@ -117,12 +111,13 @@ class Run:
                 raise UserError(
                     f"Another run is using {output_dir}. Wait, or choose another --output-dir."
                 )
-            self._saves = Saves(self._recipe, self._data.defaults, self._processes)
+            self._saves = Saves(output.recipe, output.data.defaults, self._processes)
+            self._rescue = Rescue(self._saves, self._log, self.template)
             self.is_finished = self._saves.is_finished  # --resume found nothing left to do
             if self.is_finished:
                 say(f"The run in {output_dir} has already finished.")
             else:
-                check_output_dir(self.settings, [self._plot], self._files)
+                check_output_dir(self.settings, [output.plot], output.files)
                 if self.is_main:
                     shutil.rmtree(self.folder, ignore_errors=True)  # left by a run that was killed
                     self.folder.mkdir()
@@ -134,37 +129,7 @@ class Run:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         with self._held:
             if error and not isinstance(error, Stopped):
-                self._save_after(error)
-
-    def _can_save_alone(self) -> bool:
-        return self._is_whole and not self.is_sharded
-
-    def _save_after(self, error: BaseException) -> None:
-        """Save the last whole step, if there is one, and add to the error how to go on."""
-        can_save, self._is_whole, step = self._can_save_alone(), False, None
-        if can_save and (self._log.step or self._unchecked):
-            with only_a_note("the run could not be saved"):
-                if self._is_finite():
-                    state = self._scheduler, self._log, self.template
-                    step = self._saves.save_alone(*state, self._unchecked)
-        # When one process stops, the others learn of it by an error.
-        is_told = self._signals and self._processes.count > 1 and isinstance(error, RuntimeError)
-        if step and (is_told or isinstance(error, KeyboardInterrupt)):
-            raise Stopped(step, self._saves.path(step), next(iter(self._signals), None)) from None
-        if step:
-            error.add_note(
-                f"Step {step} is saved in {self._saves.path(step)}. To go on from there, run the "
-                "same command with --resume."
-            )
-        elif self._log.step and (save := self._saves.latest):
-            error.add_note(f"The last save is {save}.")
-
-    def _is_finite(self) -> bool:
-        metrics = self._unchecked["metrics"] if self._unchecked else {}
-        # With fp16 a gradient may overflow, and the step is then skipped.
-        values = [v for name, v in metrics.items() if name != "grad_norm" or not self.machine.fp16]
-        weights = (weight for weight in self.model.parameters() if weight.requires_grad)
-        return all(map(math.isfinite, values)) and all(w.sum().isfinite() for w in weights)
+                self._rescue.save_after(error, self._scheduler, self._signals)
 
     def _drop_unfinished_draft(self) -> None:
         if finished_files(self.folder) is None:
@@ -188,7 +153,8 @@ class Run:
         return self._processes.model
 
     def validate_before_training(self, validate: Validate) -> bool:
-        """Returns whether it did, since a resumed run has done so already."""
+        """Returns whether it did, since a resumed run has done so already. If that run failed in
+        the middle of a later check, `steps` makes up for it with this same function."""
         self._validate = validate
         if not self._saves.resumed:
             self._log.before_training(self._processes.from_main(validate()))
@@ -196,22 +162,19 @@ class Run:
 
     # In the loop
 
-    def steps(
-        self, plan: Sequence[Item], validate: Validate | None = None
-    ) -> Iterator[tuple[int, Item]]:
-        """enumerate(plan, start=1), but from where --resume left off. That may be in the middle of
-        a check, so a loop that does not validate before training passes its `validate` here."""
+    def steps(self, plan: Sequence[Item]) -> Iterator[tuple[int, Item]]:
+        """enumerate(plan, start=1), but from where --resume left off."""
         self._total = len(plan)
         self._saves.check_room(self._total)
         if self._saves.resumed:
             self._saves.restore(self._scheduler, self._log)
-        self._signals = self._training.enter_context(deferred_signals(self._can_save_alone))
+        self._signals = self._training.enter_context(deferred_signals(self._rescue.can_save))
         self._training.enter_context(self._log.tracking(self._total))
         if unchecked := self._saves.resumed.get("unchecked"):
             self._metrics, self._rate = unchecked["metrics"], unchecked["rate"]
-            self.validate_and_save_if_due(self._log.step + 1, validate or self._validate)
+            self.validate_and_save_if_due(self._log.step + 1, self._validate)
         for step in range(self._log.step + 1, self._total + 1):
-            self._is_whole = True
+            self._rescue.is_whole = True
             self._metrics, self._rate = {}, self._optimizer.param_groups[0]["lr"]
             yield step, plan[step - 1]
 
@@ -236,16 +199,17 @@ class Run:
 
     def clip_gradients(self, limit: float) -> None:
         self._metrics["grad_norm"] = self._processes.clip_gradients(limit)
-        self._is_whole = False  # the optimizer's step comes next
+        self._rescue.is_whole = False  # the optimizer's step comes next
 
     def validate_and_save_if_due(self, step: int, validate: Validate) -> bool:
         """Ends a step, writes its metrics, and returns whether it validated. After Ctrl-C or
         SIGTERM, it saves and raises Stopped."""
-        self._unchecked = {"metrics": self._metrics, "rate": self._rate}
-        self._is_whole = True
+        self._rescue.unchecked = {"metrics": self._metrics, "rate": self._rate}
+        self._rescue.is_whole = True
         is_due = self._log.is_time_to_validate(step)
         held_out = self._processes.from_main(validate()) if is_due else {}
-        self._is_whole, self._unchecked = False, None  # the log may find that the step diverged
+        # The log may find that the step diverged.
+        self._rescue.is_whole, self._rescue.unchecked = False, None
         self._log.write(step, self._metrics, self._rate, held_out)
 
         every, is_last = self.settings.save_every, step == self._total
@@ -315,84 +279,14 @@ class Run:
 
         A signal that came too late to stop the training raises Stopped once that is done.
         """
-        draft, folder, processes = self.folder, self.settings.output_dir, self._processes
-        old = None  # where an earlier model goes
         with self._training:
-            self._go_back_to_best()
-            with writing_to(folder, self._saves.can_resume):
-                model = whole_model(self.template, processes, draft)
-                if self.is_main:
-                    old = self._write(model, stored_keys(trained_on))
-            if self.is_main:
-                move_finished_run_up(folder)
-                with only_a_note("the run's saves could not be removed"):
-                    self._saves.tidy_up()
-            processes.accelerator.wait_for_everyone()
-        has_plot = (folder / self._plot).is_file()
-        drawn = f", metrics.jsonl and {self._plot}" if has_plot else " and metrics.jsonl"
-        say(f"\nSaved the model{drawn} in {folder}.")
-        if self._files:
-            say(f"Beside it: {', '.join(str(beside(folder, name)) for name in self._files)}.")
-        if old:
-            say_where_it_went(old)
-        if any(processes.sum([len(signals := self._signals)])):
-            raise Stopped(self._log.step, folder, next(iter(signals), None), is_finished=True)
+            go_back_to_best(self._log, self._saves, self.template, len(self.check_rows))
+            model, old = self._output.write(self._log, self._saves, trained_on)
+        self._output.say_where(old)
+        if any(self._processes.sum([len(self._signals)])):
+            number = next(iter(self._signals), None)
+            raise Stopped(self._log.step, self.settings.output_dir, number, is_finished=True)
         return model
-
-    def _go_back_to_best(self) -> None:
-        log, processes = self._log, self._processes
-        if self.check_rows and log.best_step is not None:
-            say(describe_choice(log.all_lines, len(self.check_rows)))
-        elif log.kept_step != log.step:
-            say(f"Keeping the model of step {log.kept_step}, whose held-out loss was lowest.")
-        if log.kept_step == 0:  # these weights are in --model, and so need no save
-            self._optimizer.state.clear()  # to make room for them
-            processes.model = load_trainable(self.template, processes, scalar_head=False)
-        elif log.kept_step != log.step:
-            read_state(self._saves.path(log.kept_step), processes)
-
-    def _write(self, model: Model, trained_on: set[str]) -> Path | None:
-        """run.json comes last, since it marks the draft as complete. Returns where any earlier
-        model is to go."""
-        data, settings, draft = self._data, self.settings, self.folder
-        save_model(model, self.template, draft, settings.system, data.reply_limit)
-        with only_a_note(f"{self._plot} could not be drawn"):
-            plot_run(self._log.initial, self._log.lines).savefig(draft / self._plot)
-        earlier, parent = data.parent, full_name(settings.model) if settings.model else ""
-        flags = {name: value for name, value in vars(settings).items() if name not in _PLACES}
-        if self._recipe.get("reward_file"):
-            flags["reward"] = str(Path(flags["reward"]).expanduser().resolve())
-        rows = [name for name in self._files if (draft / name).is_file()]
-        run_file = RunFile(
-            id=fingerprint(self._recipe),
-            method=self._method,
-            parent=parent,
-            parent_id=earlier.id if earlier else "",
-            base=earlier.base if earlier and not earlier.is_base_model else parent,
-            template=self.template.name,
-            settings=flags,
-            defaults=data.defaults,
-            recipe=self._recipe,
-            step=self._log.kept_step,
-            reply_limit=data.reply_limit,
-            data_fingerprint=data.fingerprint,
-            held_out=sorted(stored_keys(data.held_out)),
-            trained_on=sorted(trained_on.union(earlier.trained_on if earlier else ())),
-            initial_metrics=self._log.initial,
-            files=[name for name in file_names(draft) if name not in rows],
-            beside=rows,
-            **self._roles,
-        )
-        old_saves = self._saves.of_finished_runs()
-        old = plan_to_make_way(settings.output_dir, settings.overwrite, rows, old_saves)
-        give_usual_mode(draft)
-        sync(draft)
-        (draft / "run.json").write_text(run_file.to_json(settings.output_dir), encoding="utf-8")
-        sync(draft)
-        return old
-
-
-_PLACES = ("model", "output_dir", "tokens_dir")  # settings that say only where something lies
 
 
 def _short_name(model: str) -> str:

@@ -83,7 +83,7 @@ def test_a_second_run_at_the_same_time_is_refused(train, monkeypatch):
 
 
 def test_a_plot_or_a_last_save_that_fails_costs_no_weights(train, monkeypatch, capsys):
-    monkeypatch.setattr("support.run.run.plot_run", fail)
+    monkeypatch.setattr("support.run.finishing.plot_run", fail)
     monkeypatch.setattr("support.run.saves.write_state", fail)
     model = train(save_every=6)
     said = capsys.readouterr().out
@@ -156,7 +156,7 @@ def test_too_little_room_is_found_before_the_first_step(train, monkeypatch):
 
 
 def test_resuming_is_advised_only_if_there_is_a_save(train, monkeypatch):
-    monkeypatch.setattr("support.run.run.save_model", fail)
+    monkeypatch.setattr("support.run.finishing.save_model", fail)
     with pytest.raises(UserError, match=r"run again\.$"):
         train()
     with pytest.raises(UserError, match="run again with --resume"):

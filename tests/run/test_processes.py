@@ -12,6 +12,7 @@ from conftest import assert_same_metrics, assert_same_weights, load_plainly, sav
 from launched import train
 
 from support.rows.reading import PROJECT
+from support.run.run_file import read_run
 
 pytestmark = [
     pytest.mark.slow,
@@ -46,11 +47,11 @@ def make_jobs(model):
     usual |= {"learning_rate": 1e-3, "warmup_steps": 1, "device": "cpu", "precision": "fp32"}
     jobs = {
         "sft": {"method": "sft"},
-        "dpo": {"method": "dpo"},
+        "dpo": {"method": "dpo", "check_prompts": 0},  # a sharded run makes no checks
         "few-rows": {"method": "sft", "data": five, "val_data": one},
         "accumulated": {"method": "sft", "grad_accum": 2, "gradient_checkpointing": True},
         "lora": {"method": "sft", "lora_rank": 2},
-        "sampled": {"method": "dpo", "pairs_from": "data", "max_new_tokens": 6},
+        "sampled": {"method": "dpo", "pairs_from": "data", "max_new_tokens": 6, "check_prompts": 0},
     }
     return {name: usual | job for name, job in jobs.items()}
 
@@ -77,7 +78,10 @@ def test_two_processes_train_and_resume_as_one_does(launcher, kind, story):
             "beta": 0.1,
             "num_iterations": 3,
         }
-        resumed += ["pretrain", "reward", "grpo-options"]
+        checked = {"check_prompts": 3, "eval_every": 1, "learning_rate": 1e-2}
+        jobs["dpo-checked"] = jobs["dpo"] | checked
+        jobs["grpo-checked"] = jobs["grpo"] | checked
+        resumed += ["pretrain", "reward", "grpo-options", "dpo-checked"]
     launched = [job | {"output_dir": name, "batch_size": 2} for name, job in jobs.items()]
     launched += [
         jobs[name] | {"output_dir": f"{name}-resumed", "batch_size": 2, "stop_at": 4}
@@ -102,6 +106,7 @@ def test_two_processes_train_and_resume_as_one_does(launcher, kind, story):
         train(**job, output_dir=f"{name}-alone", batch_size=4)
         assert_same_metrics(name, f"{name}-alone", 1e-4)
         assert_same_weights(name, f"{name}-alone", 1e-4)
+        assert read_run(name).step == read_run(f"{name}-alone").step
         assert type(load_plainly(name)) is type(load_plainly("model"))
     for name in resumed:
         assert_same_metrics(name, f"{name}-resumed")

@@ -6,18 +6,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import load, read_jsonl, write_jsonl
+from conftest import load, read_jsonl, snapshot, write_jsonl
 
 import dpo_train
-from dpo_pairs import SOURCES, Sampler, as_pairs, build_pairs, draw_seeds, make_pair, on_topic
+from dpo_pairs import SOURCES, Pairs, Sampler, as_pairs, build_pairs, draw_seeds, make_pair, on_topic
 from dpo_train import (
     DPOSettings,
     create_preference_pairs,
     train_dpo,
 )
+from rewards import REWARDS
 from sft_train import train_sft
 from support.errors import UserError
-from support.evaluation.scoring import Scorer
+from support.evaluation.scoring import Scorer, load_reward
 from support.evaluation.text_metrics import ENDS_WITH_EXAMPLE
 from support.rows.reading import SHIPPED_PAIRS, read_data_file
 from support.rows.records import Record, ask
@@ -35,11 +36,73 @@ def sample_pairs(model, template, records, source, reward=None, samples=2, max_n
     return as_pairs(records, SOURCES[source](sampler, records, reward), template)
 
 
-def test_a_collapsing_run_is_pointed_out(pairs, tiny, capsys):
-    train_sft(pairs, "sft", learning_rate=1e-2, max_steps=20, model=tiny)
-    for rate, collapses in ((1e-5, False), (1e-1, True)):
-        train_dpo("sft", "out", pairs, learning_rate=rate, max_steps=4)
-        assert capsys.readouterr().out.count("may have collapsed") == collapses
+@pytest.fixture
+def chosen_from(instruction, monkeypatch):
+    """The sides that a source makes of a first reply and all later ones. ... marks a cut."""
+
+    def ids(text):
+        whole = instruction.encode_reply(text.removesuffix("..."))
+        return whole[:-1] if text.endswith("...") else whole
+
+    def choose(source, reward, first, later, answer=""):
+        left, prompt = iter([first]), instruction.encode_prompt(ask("Q"))
+
+        def generate(_, prompts, *__):
+            """One that is begun for it can only repeat the first reply."""
+            is_begun = [isinstance(each, list) and len(each) > len(prompt) for each in prompts]
+            return [ids(first)[-1:] if begun else ids(next(left, later)) for begun in is_begun]
+
+        def generate_replies(model, _, prompts, *__):
+            return generate(model, prompts)
+
+        monkeypatch.setattr("dpo_pairs.generate_tokens", generate)
+        monkeypatch.setattr("dpo_pairs.generate_replies", generate_replies)
+        records, scorer = [Record(ask("Q"), answer)], load_reward(reward, REWARDS)
+        [pair] = sample_pairs(None, instruction, records, source, scorer, samples=4)
+        return pair.reply, pair.rejected
+
+    return choose
+
+
+def length(prompt, reply, answer):
+    return len(reply)
+
+
+@pytest.mark.parametrize(
+    ("reward", "answer", "sample", "chosen"),
+    [
+        ("exact-match", "Yes", "Maybe", "Yes"),
+        ("valid-json", "[1]", "Maybe", "[1]"),
+        ("valid-json", "[1]", "[2]", "[2]"),  # a sample is accepted
+        ("valid-json", "[1", "Maybe", "No"),  # the answer is not
+        ("rouge-l", "Yes sir", "Yes", "Yes sir"),  # the sample gets only partial credit
+        (length, "Certainly", "Maybe", "Certainly"),
+        (length, "Yes", "Maybe", "Maybe"),
+    ],
+)
+def test_the_answer_is_chosen_only_if_the_reward_accepts_it_and_no_sample(
+    chosen_from, reward, answer, sample, chosen
+):
+    assert chosen_from("reward", reward, "No", sample, answer) == (chosen, "No")
+
+
+@pytest.mark.parametrize("source", ["reward", "best-of-n"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_reply_that_was_cut_off_is_never_chosen_over_one_that_ended(chosen_from, source, order):
+    chosen, rejected = chosen_from(source, length, *["Interesting...", "No"][::order])
+    assert chosen == "No"
+    assert rejected == ("No" if (source, order) == ("reward", -1) else "Interesting")
+
+
+def test_with_nothing_to_learn_it_names_a_command_and_writes_nothing(facts, tiny):
+    train_sft(facts, max_steps=1, model=tiny)
+    train_dpo(reward="exact-match", max_steps=1, max_new_tokens=2)
+    before = snapshot(".")
+    for folder in ("checkpoints/dpo", "new"):
+        with pytest.raises(UserError, match=r"nothing to learn.* with --reward rouge-l"):
+            train_dpo(output_dir=folder, reward=lambda *_: 1, max_new_tokens=2)
+    assert snapshot(".") == before
+    assert not Path("new").exists()
 
 
 @pytest.mark.parametrize("options", [{}, {"sft_weight": 1.0, "loss": "ipo"}])
@@ -147,12 +210,12 @@ def test_the_other_sources_choose_the_files_reply_or_the_best_score(tiny):
     [pair] = sample_pairs(model, template, records, "data", max_new_tokens=8)
     assert pair.reply == "Mine." != pair.rejected
 
-    def length(prompt, reply, answer):
+    def noted_length(prompt, reply, answer):
         scores.append(len(reply))
         return len(reply)
 
     [pair] = sample_pairs(
-        model, template, records, "best-of-n", Scorer("length", length), samples=5
+        model, template, records, "best-of-n", Scorer("length", noted_length), samples=5
     )
     assert len(scores) == 5
     assert len(pair.reply) == max(scores) > min(scores) == len(pair.rejected)

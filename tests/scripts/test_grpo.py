@@ -197,6 +197,26 @@ def test_a_senseless_setting_is_refused(wrong):
         GRPOSettings(**wrong)
 
 
+@pytest.mark.parametrize("reward", ["no-repeats", lambda p, r, a: len(r), lambda p, r, a: -len(r)])
+def test_a_reply_that_was_cut_off_never_beats_one_that_ended(lively, facts, sampled, reward):
+    sizes = {"batch_size": 8, "group_size": 8, "max_new_tokens": 60, "max_steps": 1}
+    train_grpo(lively, "out", facts, reward=reward, val_fraction=0, **QUICK | sizes)
+    mixed = [group for batch in sampled for group in batch if len(set(group.stops)) == 2]
+    assert mixed
+    for group in mixed:
+        scored = list(zip(group.rewards, group.stops, strict=True))
+        cut, ended = ([score for score, stops in scored if stops == side] for side in (False, True))
+        assert max(cut) <= min(0, *ended)
+
+
+def test_it_asks_for_a_reward_unless_the_data_is_the_shipped_file(tiny, facts):
+    with pytest.raises(UserError, match=r"Pass --reward with FILE\.py:FUNCTION.*exact-match"):
+        train_grpo(tiny, "out", facts)
+    assert not Path("out").exists()
+    train_grpo(tiny, "out", max_steps=1, max_new_tokens=2, val_fraction=0, check_prompts=0)
+    assert read_run("out").settings["reward"] == "one-sentence"
+
+
 def test_a_missing_answer_is_refused_before_any_step(lively, sampled):
     rows = [{"prompt": f"Count to {n}.", "answer": str(n)} for n in range(40)] + [{"prompt": "Go."}]
     data = write_jsonl(Path("rows.jsonl"), rows)

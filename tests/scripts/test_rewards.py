@@ -16,7 +16,7 @@ from evaluate import evaluate_models
 from rewards import REWARDS
 from support.cli import run_script
 from support.errors import UserError
-from support.evaluation.scoring import load_reward, report_yield
+from support.evaluation.scoring import check_yield, load_reward
 from support.evaluation.text_metrics import loops, repetition, rouge_l, words
 from support.rows.records import Record, ask
 from support.run.data import load_data

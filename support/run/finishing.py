@@ -1,0 +1,131 @@
+"""What follows the loop: go back to the best weights, and write the model's folder and run.json."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from support.atomic import (
+    DRAFT,
+    file_names,
+    give_usual_mode,
+    move_finished_run_up,
+    sync,
+    writing_to,
+)
+from support.console import only_a_note, say
+from support.lm.hub import full_name
+from support.lm.models import Model, save_model
+from support.lm.templates import Template
+from support.rows.records import Record
+from support.run.checking import describe_choice
+from support.run.data import Data, stored_keys
+from support.run.log import RunLog
+from support.run.overwriting import plan_to_make_way, say_where_it_went
+from support.run.plot import plot_run
+from support.run.recipe import Recipe, fingerprint
+from support.run.run_file import RunFile
+from support.run.save_tensors import read_state
+from support.run.saves import Saves
+from support.run.trainable import load_trainable, whole_model
+from support.siblings import beside
+
+_PLACES = ("model", "output_dir", "tokens_dir")  # settings that say only where something lies
+
+
+def go_back_to_best(log: RunLog, saves: Saves, template: Template, checked_prompts: int) -> None:
+    processes = saves.processes
+    if checked_prompts and log.best_step is not None:
+        say(describe_choice(log.all_lines, checked_prompts))
+    elif log.kept_step != log.step:
+        say(f"Keeping the model of step {log.kept_step}, whose held-out loss was lowest.")
+    if log.kept_step == 0:  # these weights are in --model, and so need no save
+        processes.optimizer.state.clear()  # to make room for them
+        processes.model = load_trainable(template, processes, scalar_head=False)
+    elif log.kept_step != log.step:
+        read_state(saves.path(log.kept_step), processes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Output:
+    """All that is known of a run's folder before it trains. `Run` explains the fields."""
+
+    data: Data
+    recipe: Recipe
+    plot: str
+    files: Sequence[str]
+    has_reference: bool
+    is_base_model: bool
+
+    def write(
+        self, log: RunLog, saves: Saves, trained_on: Iterable[Record]
+    ) -> tuple[Model, Path | None]:
+        """All processes call this together. The main one gets the model, adapters merged, and
+        where any earlier model went."""
+        folder, processes, old = self.data.settings.output_dir, saves.processes, None
+        with writing_to(folder, saves.can_resume):
+            model = whole_model(self.data.template, processes, folder / DRAFT)
+            if processes.is_main:
+                old = self._complete_draft(model, log, saves, stored_keys(trained_on))
+        if processes.is_main:
+            move_finished_run_up(folder)
+            with only_a_note("the run's saves could not be removed"):
+                saves.tidy_up()
+        processes.accelerator.wait_for_everyone()
+        return model, old
+
+    def say_where(self, old: Path | None) -> None:
+        folder = self.data.settings.output_dir
+        has_plot = (folder / self.plot).is_file()
+        drawn = f", metrics.jsonl and {self.plot}" if has_plot else " and metrics.jsonl"
+        say(f"\nSaved the model{drawn} in {folder}.")
+        if self.files:
+            say(f"Beside it: {', '.join(str(beside(folder, name)) for name in self.files)}.")
+        if old:
+            say_where_it_went(old)
+
+    def _complete_draft(
+        self, model: Model, log: RunLog, saves: Saves, trained_on: set[str]
+    ) -> Path | None:
+        """run.json comes last, since it marks the draft as complete."""
+        data, settings = self.data, self.data.settings
+        folder, draft = settings.output_dir, settings.output_dir / DRAFT
+        save_model(model, data.template, draft, settings.system, data.reply_limit)
+        with only_a_note(f"{self.plot} could not be drawn"):
+            plot_run(log.initial, log.lines).savefig(draft / self.plot)
+        run_file = self._run_file(draft, log, trained_on)
+        old_saves = saves.of_finished_runs()
+        old = plan_to_make_way(folder, settings.overwrite, run_file.beside, old_saves)
+        give_usual_mode(draft)
+        sync(draft)
+        (draft / "run.json").write_text(run_file.to_json(folder), encoding="utf-8")
+        sync(draft)
+        return old
+
+    def _run_file(self, draft: Path, log: RunLog, trained_on: set[str]) -> RunFile:
+        data, settings = self.data, self.data.settings
+        earlier, parent = data.parent, full_name(settings.model) if settings.model else ""
+        flags = {name: value for name, value in vars(settings).items() if name not in _PLACES}
+        if self.recipe.get("reward_file"):
+            flags["reward"] = str(Path(flags["reward"]).expanduser().resolve())
+        rows = [name for name in self.files if (draft / name).is_file()]
+        return RunFile(
+            id=fingerprint(self.recipe),
+            method=self.recipe["method"],
+            parent=parent,
+            parent_id=earlier.id if earlier else "",
+            base=earlier.base if earlier and not earlier.is_base_model else parent,
+            template=data.template.name,
+            settings=flags,
+            defaults=data.defaults,
+            recipe=self.recipe,
+            step=log.kept_step,
+            reply_limit=data.reply_limit,
+            data_fingerprint=data.fingerprint,
+            held_out=sorted(stored_keys(data.held_out)),
+            trained_on=sorted(trained_on.union(earlier.trained_on if earlier else ())),
+            initial_metrics=log.initial,
+            is_base_model=self.is_base_model,
+            has_reference=self.has_reference,
+            files=[name for name in file_names(draft) if name not in rows],
+            beside=rows,
+        )

@@ -1,0 +1,273 @@
+"""DPO and GRPO check themselves on prompts that they set aside, and keep their best weights."""
+
+from pathlib import Path
+
+import pytest
+from conftest import (
+    assert_same_metrics,
+    assert_same_weights,
+    read_jsonl,
+    signal_during,
+    write_jsonl,
+)
+from safetensors.torch import load_file
+
+import dpo_train
+import grpo_train
+from dpo_train import train_dpo
+from grpo_train import train_grpo
+from sft_train import train_sft
+from support.errors import Stopped, UserError
+from support.rows.reading import read_data_file
+from support.rows.records import Record, ask, prompt_text
+from support.run.checking import best_checked_step, describe_choice, set_aside
+from support.run.run_file import read_run
+
+ROWS = [{"instruction": f"Question {n}?", "response": "Yes, gladly."} for n in range(30)]
+QUICK = {"max_steps": 4, "eval_every": 1, "learning_rate": 1e-3, "max_new_tokens": 4}
+
+both_methods = pytest.mark.parametrize("method", ["dpo", "grpo"])
+with_lora_too = pytest.mark.parametrize("lora_rank", [0, 2])
+
+
+def letters(prompt, reply, answer):
+    return sum(map(str.isalpha, reply))
+
+
+def checks(folder="out"):
+    """From step 0 on."""
+    lines = [{"step": 0, **read_run(folder).initial_metrics}]
+    lines += read_jsonl(Path(folder, "metrics.jsonl"))
+    return [line for line in lines if "check_stops" in line]
+
+
+def lines_of(**metrics):
+    """A check at each step from 0, with these values."""
+    rows = (dict(zip(metrics, values, strict=True)) for values in zip(*metrics.values(), strict=True))
+    return [
+        {"step": step, "check_stops": 1.0} | {f"check_{name}": v for name, v in row.items()}
+        for step, row in enumerate(rows)
+    ]
+
+
+@pytest.fixture
+def train(method, lively):
+    data = write_jsonl(Path("rows.jsonl"), ROWS)
+
+    def run(folder="out", **options):
+        if options.get("lora_rank"):
+            pytest.importorskip("peft")
+        step = train_dpo if method == "dpo" else train_grpo
+        return step(lively, folder, data, **QUICK | {"reward": letters} | options)
+
+    return run
+
+
+@pytest.fixture
+def foretold(monkeypatch):
+    """Call it with the rewards that the next checks are to find. It returns a list that receives
+    the trained weights at each check."""
+
+    def foretell(*rewards):
+        left, seen = iter(rewards), []
+
+        def check(_, run):
+            seen.append({n: w.detach().clone() for n, w in run.model.named_parameters()})
+            return {"check_reward": next(left), "check_stops": 1.0}
+
+        for script in (dpo_train, grpo_train):
+            monkeypatch.setattr(script, "self_check", check)
+        return seen
+
+    return foretell
+
+
+def is_same(first, second):
+    return all(weight.equal(second[name]) for name, weight in first.items())
+
+
+@pytest.fixture(scope="module")
+def taught(tiny, tmp_path_factory):
+    """It answers every question with "Yes, gladly." and stops."""
+    folder = tmp_path_factory.mktemp("taught")
+    flags = {"learning_rate": 1e-2, "max_steps": 60, "device": "cpu", "precision": "fp32"}
+    train_sft(write_jsonl(folder / "rows.jsonl", ROWS), folder / "sft", model=tiny, **flags)
+    return folder / "sft"
+
+
+# The choice
+
+
+@pytest.mark.parametrize(
+    ("metrics", "step"),
+    [
+        ({"reward": [0.5, 0.9, 0.7]}, 1),
+        ({"reward": [0.5, 0.9, 0.9]}, 2),
+        ({"reward": [0.5, 0.5, 0.4]}, 0),
+        ({"loss": [0.69, 0.4, 0.5]}, 1),
+        ({"loss": [0.69, 0.8, 0.7]}, 0),
+    ],
+)
+def test_the_latest_of_the_best_checks_wins_if_it_beats_the_start(metrics, step):
+    assert best_checked_step(lines_of(**metrics)) == step
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "cause"),
+    [
+        ("exact_match", [0.5, 0.5, 0.48], "exact matches fell from 50% to 48%"),
+        ("stops", [0.56, 0.5, 0.06], "replies that stop fell from 56% to 6%"),
+    ],
+)
+def test_a_higher_reward_that_costs_exact_matches_or_endings_is_refused(name, values, cause):
+    start, harmless, harmful = lines_of(reward=[0.1, 0.2, 0.9], **{name: values})
+    assert best_checked_step([start, harmless, harmful]) == 1
+    assert best_checked_step([start, harmful]) == 0
+    assert cause in describe_choice([start, harmful], 48)
+
+
+def test_one_lucky_exact_match_is_not_guarded():
+    assert best_checked_step(lines_of(reward=[0.1, 0.9], exact_match=[1 / 48, 0])) == 1
+
+
+# The weights
+
+
+@both_methods
+@with_lora_too
+def test_the_starting_weights_are_kept_bit_for_bit_when_training_harms(
+    train, foretold, lively, lora_rank, capsys
+):
+    seen = foretold(5, 4, 3, 2, 1)
+    model = train(lora_rank=lora_rank)
+    assert not is_same(seen[0], seen[-1])
+    assert_same_weights("out", lively, 0)
+    assert is_same(load_file("out/model.safetensors"), model.state_dict())
+    assert read_run("out").step == 0
+    assert "Keeping the starting weights" in capsys.readouterr().out
+
+
+@both_methods
+def test_an_earlier_best_step_is_kept(train, foretold, capsys):
+    seen = foretold(1, 2, 9, 3, 4)
+    train()
+    kept = load_file("out/model.safetensors")
+    assert [is_same(kept, weights) for weights in seen] == [False, False, True, False, False]
+    assert read_run("out").step == 2
+    assert "Keeping the weights of step 2" in capsys.readouterr().out
+    assert not list(Path("out").glob("saves-*"))
+
+
+@both_methods
+@with_lora_too
+def test_an_earlier_best_step_is_kept_across_resume(train, foretold, lora_rank, lively):
+    options = {"lora_rank": lora_rank, "keep_last": 1}
+    foretold(*[1, 9, 2, 3, 4] * 2)
+    train("straight", **options)
+    with signal_during(3), pytest.raises(Stopped):
+        train(**options)
+    train(resume=True, **options)
+    assert read_run("out").step == 1
+    assert_same_weights("out", "straight", 0)
+    assert not is_same(*(load_file(Path(f, "model.safetensors")) for f in ("out", lively)))
+
+
+@both_methods
+def test_a_check_that_failed_is_made_again_with_the_weights_of_its_step(train, foretold):
+    foretold(1, 2)
+    with pytest.raises((StopIteration, RuntimeError)):  # no reward is left for step 2
+        train(val_fraction=0.3)
+    foretold(9, 3, 4, *[1, 2, 9, 3, 4])
+    train(val_fraction=0.3, resume=True)
+    train("straight", val_fraction=0.3)
+    assert read_run("out").step == 2
+    assert_same_metrics("out", "straight")
+    assert_same_weights("out", "straight", 0)
+
+
+@both_methods
+def test_with_no_prompts_to_check_the_last_weights_are_kept(train):
+    train(check_prompts=0, val_fraction=0)
+    assert (checks(), read_run("out").step) == ([], 4)
+
+
+def test_a_model_that_gains_reward_by_unlearning_its_answers_is_not_kept(taught, capsys):
+    def other(prompt, reply, answer):
+        return float(reply != answer)
+
+    train_grpo(taught, "out", reward=other, learning_rate=1e-2, max_steps=6)
+    start, *_, last = checks()
+    assert (start["check_reward"], start["check_exact_match"]) == (0, 1)
+    assert last["check_reward"] > 0
+    assert_same_weights("out", taught, 0)
+    assert "exact matches fell from 100%" in capsys.readouterr().out
+
+
+def test_with_a_file_of_pairs_the_check_goes_by_the_loss(taught, pairs):
+    train_dpo(taught, "out", pairs, learning_rate=1e-4, max_steps=3)
+    losses = [line["check_loss"] for line in checks()]
+    assert not any("check_reward" in line for line in checks())
+    assert losses[0] > losses[1] > losses[2] > losses[3]
+    assert read_run("out").step == 3
+
+
+def test_a_collapse_at_a_high_rate_is_not_kept(taught, pairs, capsys):
+    train_dpo(taught, "out", pairs, learning_rate=1.0, max_steps=3)
+    assert [line["check_exact_match"] for line in checks()] == [1, 0, 0, 0]
+    assert_same_weights("out", taught, 0)
+    assert "Keeping the starting weights" in capsys.readouterr().out
+
+
+# The prompts
+
+
+def test_all_rows_of_a_prompt_are_set_aside_whatever_their_order():
+    rows = [Record(ask(f"Q{n % 10}"), str(n)) for n in range(20)]
+    rest, aside = set_aside(rows, 3)
+    assert (len(rest), len(aside)) == (14, 3)
+    assert not {row.key for row in rest} & {row.key for row in aside}
+    assert [row.key for row in set_aside(rows[::-1], 3)[1]] == [row.key for row in aside]
+    assert len(set_aside(rows, 99)[0]) == 2  # one prompt is always left to train on
+
+
+@both_methods
+def test_prompts_that_are_set_aside_are_neither_trained_on_nor_held_out(method, train, monkeypatch):
+    script, checked, trained = {"dpo": dpo_train, "grpo": grpo_train}[method], set(), set()
+    check, loss = script.self_check, script.batch_loss
+
+    def note_check(reward, run):
+        checked.update(prompt_text(row.prompt) for row in run.check_rows)
+        return check(reward, run)
+
+    def note_loss(model, batch, *rest, **options):
+        result = loss(model, batch, *rest, **options)
+        for item in batch if result[0].requires_grad else ():
+            trained.add(prompt_text(item.record.prompt) if method == "dpo" else item.question)
+        return result
+
+    monkeypatch.setattr(script, "self_check", note_check)
+    monkeypatch.setattr(script, "batch_loss", note_loss)
+    train(check_prompts=5, max_steps=8, val_fraction=0.3)
+    assert len(checked) == 5
+    assert len(trained) > 5
+    assert not checked & trained
+    run, rows = read_run("out"), read_data_file("rows.jsonl").records
+    keys = {row.key for row in rows if prompt_text(row.prompt) in checked}
+    assert not keys & {*run.trained_on, *run.held_out}
+
+
+@pytest.mark.parametrize("flipped", [False, True])
+def test_held_out_rows_play_no_part_in_the_choice(taught, pairs, flipped):
+    sides = ["Yes, gladly.", "No!"][:: -1 if flipped else 1]
+    rows = [{"instruction": f"Test {n}?", "chosen": sides[0], "rejected": sides[1]} for n in range(4)]
+    val_data = write_jsonl(Path("val.jsonl"), rows)
+    train_dpo(taught, "out", pairs, val_data=val_data, learning_rate=1e-4, max_steps=3)
+    start, *_, last = checks()
+    assert (last["val_loss"] > start["val_loss"]) == flipped
+    assert read_run("out").step == 3
+
+
+@both_methods
+def test_two_ways_to_choose_the_weights_are_refused(train):
+    with pytest.raises(UserError, match="--keep-best and --check-prompts"):
+        train(keep_best=True, check_prompts=3)
