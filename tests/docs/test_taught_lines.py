@@ -11,8 +11,11 @@ from test_docs import CHAPTERS, FENCE, read
 from support.rows.reading import PROJECT, SHIPPED_DATA, SHIPPED_PAIRS
 
 # These flags only shorten the runs, but for --beta and --num-iterations, which have lines of their
-# own. The mistakes are made on a tiny model.
-GRPO = "grpo_train.py --max-steps 1 --batch-size 1 --group-size 2 --max-new-tokens 4 --beta 0.1"
+# own. GRPO has no default reward for our few rows. The mistakes are made on a tiny model.
+GRPO = (
+    "grpo_train.py --reward one-sentence --max-steps 1 --batch-size 1 --group-size 2 "
+    "--max-new-tokens 4 --beta 0.1"
+)
 COMMANDS = [
     "pretrain.py --max-steps 2 --eval-windows 2",
     "data_loader.py",
