@@ -23,14 +23,7 @@ from support.evaluation.scoring import Scorer
 from support.evaluation.text_metrics import same_text
 from support.fast.output_layer import fits_in_memory, packed_log_probs, packed_logits
 from support.fast.packing import can_pack
-from support.lm.decoding import (
-    batches_of_prompts,
-    bos_token,
-    context_length,
-    evaluating,
-    start_decoding,
-    uniform_draws,
-)
+from support.lm.decoding import bos_token, context_length, decoders, evaluating, uniform_draws
 from support.lm.models import Model
 from support.lm.templates import Template
 from support.lm.tokenizer import Tokenizer, as_tokenizer, read_tokenizer
@@ -103,10 +96,15 @@ class Sampling(Checked):
         return [ids[0], *kept[1:]] if ids[:1] == [bos] else kept  # a BOS token stays
 
 
-def choose_tokens(logits: Tensor, sampling: Sampling, draws: Tensor) -> Tensor:
-    """One token a row, from logits [rows, vocab] and uniform random numbers [rows]."""
+def choose_tokens(
+    logits: Tensor, sampling: Sampling, draws: Tensor, rows: list[int] | slice = slice(None)
+) -> Tensor:
+    """One token for each uniform random number in `draws`, from logits [rows, vocab].
+
+    Each draw has a row to itself, unless `rows` says which row is whose.
+    """
     if sampling.temperature == 0:
-        return logits.argmax(dim=-1)
+        return logits.argmax(dim=-1)[rows]
     tokens = None
     if sampling.top_k or sampling.top_p < 1:  # sort only as many as can be drawn
         logits, tokens = logits.topk(min(sampling.top_k or logits.shape[1], logits.shape[1]))
@@ -115,9 +113,9 @@ def choose_tokens(logits: Tensor, sampling: Sampling, draws: Tensor) -> Tensor:
     if sampling.top_p < 1:  # drop a token if the likelier ones already reach top_p
         probs = probs.masked_fill(probs.cumsum(dim=-1) - probs >= sampling.top_p, 0.0)
     # Lay the probabilities end to end, and see in whose stretch the random number falls.
-    ends = probs.cumsum(dim=-1)
+    ends = probs.cumsum(dim=-1)[rows]
     chosen = torch.searchsorted(ends, (1 - draws[:, None]) * ends[:, -1:])
-    return (chosen if tokens is None else tokens.gather(1, chosen)).squeeze(1)
+    return (chosen if tokens is None else tokens[rows].gather(1, chosen)).squeeze(1)
 
 
 def _entropy(logits: Tensor) -> Tensor:
@@ -149,22 +147,21 @@ def stream_tokens(
     draws = uniform_draws(len(prompts), max(limits, default=0), seed).to(model.device)
 
     with evaluating(model):
-        for active in batches_of_prompts(model, prompts, limits):
-            decoder = start_decoding(model, [prompts[row] for row in active], use_cache)
+        for active, decoder in decoders(model, prompts, limits, use_cache):
             for step in range(sampling.max_new_tokens):
-                logits = decoder.next_logits()
-                tokens = choose_tokens(logits, sampling, draws[active, step])
+                logits, rows = decoder.next_logits()  # replies that agree so far share a row
+                tokens = choose_tokens(logits, sampling, draws[active, step], rows)
                 if entropies:
-                    for row, entropy in zip(active, _entropy(logits).tolist(), strict=True):
-                        entropies[row].append(entropy)
+                    for reply, entropy in zip(active, _entropy(logits)[rows].tolist(), strict=True):
+                        entropies[reply].append(entropy)
                 unfinished = []
-                for index, (row, token) in enumerate(zip(active, tokens.tolist(), strict=True)):
-                    yield row, token
-                    if token not in stop_ids and step + 1 < limits[row]:
+                for index, (reply, token) in enumerate(zip(active, tokens.tolist(), strict=True)):
+                    yield reply, token
+                    if token not in stop_ids and step + 1 < limits[reply]:
                         unfinished.append(index)
                 if not unfinished:
                     break
-                decoder.append(tokens, keep=unfinished)  # finished rows cost nothing from here on
+                decoder.append(tokens, keep=unfinished)  # a finished reply costs nothing more
                 active = [active[index] for index in unfinished]
 
 

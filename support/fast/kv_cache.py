@@ -12,13 +12,29 @@ from torch import Tensor
 class KeyValueCache:
     """Each row is filled from its start, and `lengths` says how far."""
 
-    def __init__(self, lengths: Tensor) -> None:
-        self.lengths = lengths
-        self._layers: dict[int, list[Tensor]] = {}  # keys and values, [rows, heads, room, width]
+    def __init__(self, lengths: Tensor, max_rows: int) -> None:
+        self.lengths, self._max_rows = lengths, max_rows
+        self._layers: dict[int, list[Tensor]] = {}  # keys, values: [max_rows, heads, room, width]
 
     def fill(self, layer: int, key: Tensor, value: Tensor) -> None:
         """With the prompts, padded on the right."""
-        self._layers[layer] = [_with_room(each.to(value.dtype)) for each in (key, value)]
+        self._layers[layer] = [self._with_room(each.to(value.dtype)) for each in (key, value)]
+
+    def branch(self, parents: list[int]) -> list[int]:
+        """Go on with a copy of each of these rows, and return where each copy lies.
+
+        Rows stay where they are if they can. Forks, and rows past the new end, fill the gaps.
+        """
+        staying = {row: index for index, row in enumerate(parents) if row < len(parents)}
+        gaps = (place for place in range(len(parents)) if place not in staying)
+        places = [row if staying.get(row) == i else next(gaps) for i, row in enumerate(parents)]
+        moves = [(row, place) for row, place in zip(parents, places, strict=True) if row != place]
+        for stored in self._layers.values():
+            for each in stored:
+                for row, place in moves:
+                    each[place] = each[row]
+        self.lengths = self.lengths[[row for _, row in sorted(zip(places, parents, strict=True))]]
+        return places
 
     def advance(self) -> None:
         """Make a place in each row for one more token."""
@@ -28,31 +44,23 @@ class KeyValueCache:
         self._visible = (places < self.lengths[:, None])[:, None, None]
         for stored in self._layers.values():
             if len(places) > stored[0].shape[2]:
-                stored[:] = map(_with_room, stored)
+                stored[:] = map(self._with_room, stored)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """For that token. All are [rows, heads, 1, width]."""
         for stored, new in zip(self._layers[layer], (key, value), strict=True):
             stored[self._rows, :, self.lengths - 1] = new[:, :, 0].to(stored.dtype)
-        keys, values = (each[:, :, : self._visible.shape[3]] for each in self._layers[layer])
+        rows, _, _, time = self._visible.shape
+        keys, values = (each[:rows, :, :time] for each in self._layers[layer])
         grouped = query.shape[1] != key.shape[1]
         return F.scaled_dot_product_attention(
             query, keys, values, self._visible, scale=scale, enable_gqa=grouped
         )
 
-    def keep(self, rows: list[int]) -> list[int]:
-        """Drop the other rows, and move the last ones into the gaps. Returns each one's place."""
-        gaps = sorted(set(range(len(rows))) - set(rows))
-        moved = [row for row in rows if row >= len(rows)]
-        for stored in self._layers.values():
-            for each in stored:
-                each[gaps] = each[moved]
-            stored[:] = [each[: len(rows)] for each in stored]
-        self.lengths[gaps] = self.lengths[moved]
-        self.lengths = self.lengths[: len(rows)]
-        places = dict(zip(moved, gaps, strict=True))
-        return [places.get(row, row) for row in rows]
-
-
-def _with_room(stored: Tensor) -> Tensor:
-    return F.pad(stored, (0, 0, 0, max(24, stored.shape[2] // 4))).contiguous()
+    def _with_room(self, stored: Tensor) -> Tensor:
+        """Spare rows are left unwritten, so on a CPU they take no memory until a row forks."""
+        rows, (_, heads, time, width) = len(self.lengths), stored.shape
+        larger = stored.new_empty(self._max_rows, heads, time + max(24, time // 4), width)
+        larger[:rows, :, :time] = stored[:rows]
+        larger[:rows, :, time:] = 0  # a mask would not hide a NaN
+        return larger

@@ -17,7 +17,7 @@ from support.fast.matmul import has_onednn
 _MAX_PARAMETERS = 500_000_000  # the copy takes 4 bytes for each
 
 
-def suits(model: Any, rows: int) -> bool:
+def suits_prepacking(model: Any, rows: int) -> bool:
     """One row alone is as fast without."""
     return (
         rows > 1

@@ -1,8 +1,9 @@
 """Feeds a batch of growing texts to a model, and keeps its key-value cache in step."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from support.errors import UserError
-from support.fast import prepacked
 from support.fast.kv_cache import KeyValueCache
 from support.fast.matmul import fast_products, product
 from support.fast.output_layer import centred_slices, compute_dtype
 from support.fast.packing import is_packed, pack, packed_hidden_states, without_peft
+from support.fast.prepacked import Prepacked, suits_prepacking
+from support.fast.tree import Rows, Tree
 
 MAX_ROWS = 128
 MAX_CACHED_TOKENS = 12_000  # for GPT-2 in fp32, 0.9 GB
@@ -59,13 +61,25 @@ def uniform_draws(rows: int, length: int, seed: int | Sequence[int] | None) -> T
     return torch.rand(rows, length, generator=generator)
 
 
-def batches_of_prompts(
+def decoders(
+    model: Any, prompts: Sequence[list[int]], limits: Sequence[int], use_cache: bool
+) -> Iterator[tuple[list[int], Tree]]:
+    """A batch at a time: its prompts' indices, and a decoder that has read them."""
+    products = Prepacked() if suits_prepacking(model, len(prompts)) else None  # for all batches
+    for batch in _batches_of_prompts(model, prompts, limits):
+        read: Callable[[list[list[int]]], Rows] = partial(Decoder, model, use_cache=use_cache)
+        if use_cache and is_packed(model):
+            read = partial(_PackedDecoder, model, max_rows=len(batch), products=products)
+        yield batch, Tree([prompts[row] for row in batch], read)
+
+
+def _batches_of_prompts(
     model: Any, prompts: Sequence[list[int]], limits: Sequence[int]
 ) -> Iterator[list[int]]:
     """Indices of prompts of like length, as many at a time as keep the cache small."""
     max_rows = 1 if is_recurrent(model) else MAX_ROWS
     batch: list[int] = []
-    for row in sorted(range(len(prompts)), key=lambda row: len(prompts[row])):
+    for row in sorted(range(len(prompts)), key=lambda row: (len(prompts[row]), prompts[row])):
         width = len(prompts[row]) + limits[batch[0] if batch else row]
         full = len(batch) == max_rows or (len(batch) + 1) * width > MAX_CACHED_TOKENS
         if batch and (full or width > context_length(model.config)):
@@ -114,28 +128,29 @@ class Decoder:
             return _checked(output.logits[:, -1].float())
         return _logits(output.last_hidden_state[:, -1], self.head)
 
-    def append(self, tokens: Tensor, keep: list[int]) -> None:
-        """Add a token to each row, and go on with only the rows in `keep`."""
-        self.mask = torch.cat([self.mask, torch.ones_like(tokens)[:, None]], dim=1)
-        earlier = [self.unread] if self.cache is None else []
-        self.unread = torch.cat([*earlier, tokens[:, None]], dim=1)
-        if len(keep) < len(tokens):
-            rows = torch.tensor(keep, device=tokens.device)
+    def extend(self, parents: list[int], tokens: list[int]) -> None:
+        if parents != list(range(len(self.mask))):
+            rows = self.mask.new_tensor(parents)
             self.unread, self.mask = self.unread[rows], self.mask[rows]
             if self.cache is not None:
                 self.cache.reorder_cache(rows)
+        new = self.unread.new_tensor(tokens)[:, None]
+        self.mask = torch.cat([self.mask, torch.ones_like(new)], dim=1)
+        self.unread = torch.cat([self.unread, new], dim=1) if self.cache is None else new
 
 
 class _PackedDecoder:
     """A Decoder that reads the prompts packed, and keeps its cache in place."""
 
-    def __init__(self, model: Any, prompts: list[list[int]]) -> None:
+    def __init__(
+        self, model: Any, prompts: list[list[int]], max_rows: int, products: Prepacked | None
+    ) -> None:
         self.model, self.weight = model, model.get_output_embeddings().weight
         self.head = list(centred_slices(self.weight, compute_dtype(self.weight)))
-        self.products = prepacked.Prepacked() if prepacked.suits(model, len(prompts)) else None
+        self.products = products
         self.places = list(range(len(prompts)))  # where each row lies in the cache
         ids = pad_sequence([torch.tensor(ids) for ids in prompts], True).to(model.device)
-        self.cache = KeyValueCache(ids.new_tensor([len(each) for each in prompts]))
+        self.cache = KeyValueCache(ids.new_tensor([len(each) for each in prompts]), max_rows)
         is_last = torch.arange(ids.shape[1], device=ids.device) == self.cache.lengths[:, None] - 1
         packing = pack(ids, is_last)
         embedded = model.get_input_embeddings()(packing.tokens)
@@ -149,11 +164,10 @@ class _PackedDecoder:
         with self.products:
             return _checked(F.linear(self.hidden[self.places], self.weight, None))
 
-    def append(self, tokens: Tensor, keep: list[int]) -> None:
-        if len(keep) < len(tokens):
-            self.places = self.cache.keep([self.places[row] for row in keep])
-        unread = tokens.new_empty(len(keep), 1)
-        unread[self.places, 0] = tokens[keep]
+    def extend(self, parents: list[int], tokens: list[int]) -> None:
+        self.places = self.cache.branch([self.places[row] for row in parents])
+        unread = self.cache.lengths.new_empty(len(tokens), 1)
+        unread[self.places, 0] = unread.new_tensor(tokens)
         self.cache.advance()
         with self.products or fast_products(self.head[0]):
             output = without_peft(self.model).base_model(
@@ -164,14 +178,6 @@ class _PackedDecoder:
                 use_cache=False,
             )
         self.hidden = output.last_hidden_state[:, 0]
-
-
-def start_decoding(
-    model: Any, prompts: list[list[int]], use_cache: bool
-) -> Decoder | _PackedDecoder:
-    if use_cache and is_packed(model):
-        return _PackedDecoder(model, prompts)
-    return Decoder(model, prompts, use_cache)
 
 
 def _logits(hidden: Tensor, head: list[Tensor]) -> Tensor:

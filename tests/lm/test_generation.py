@@ -66,8 +66,10 @@ def test_finished_rows_leave_the_batch(lively):
     assert rows == [(1, 48), (2, 1), (2, 1), (2, 1)]  # the prompts share 40 tokens, rounded up
 
 
-@pytest.mark.parametrize("length", [1000, 1100])
-def test_a_long_prompt_keeps_its_end_and_leaves_room_for_the_reply(lively, length):
+@pytest.mark.parametrize("length", [1024, 1100])
+def test_a_prompt_that_fills_the_context_keeps_its_end_and_leaves_room_for_the_reply(
+    lively, length
+):
     model, greedy = load(lively)[0], Sampling(max_new_tokens=100)
     prompt = [1 + index % 300 for index in range(length)]
     reply, same = generate_tokens(model, [prompt, prompt[-924:]], [], greedy)
