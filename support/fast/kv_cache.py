@@ -52,10 +52,11 @@ class KeyValueCache:
             stored[self._rows, :, self.lengths - 1] = new[:, :, 0].to(stored.dtype)
         rows, _, _, time = self._visible.shape
         keys, values = (each[:rows, :, :time] for each in self._layers[layer])
-        grouped = query.shape[1] != key.shape[1]
-        return F.scaled_dot_product_attention(
-            query, keys, values, self._visible, scale=scale, enable_gqa=grouped
-        )
+        # The heads that share a key go in as several queries of one head. CUDA's flash and
+        # memory-efficient kernels would both refuse enable_gqa with a mask.
+        grouped = query.reshape(rows, key.shape[1], -1, query.shape[3])
+        mixed = F.scaled_dot_product_attention(grouped, keys, values, self._visible, scale=scale)
+        return mixed.reshape(query.shape)
 
     def _with_room(self, stored: Tensor) -> Tensor:
         """Spare rows are left unwritten, so on a CPU they take no memory until a row forks."""

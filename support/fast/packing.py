@@ -22,6 +22,9 @@ from support.fast.kv_cache import KeyValueCache
 # capped or scaled logits, sliding windows, recurrent layers) runs as transformers wrote it.
 EXACT_FOR = ("gpt2", "llama", "qwen2", "qwen3")
 _NAME = "packed"
+# CUDA's memory-efficient attention refuses enable_gqa, and flash attention needs 16 bits and a GPU
+# newer than a T4. What is left builds the whole table of scores.
+_REPEAT_KEYS_ON = ("cuda",)
 
 
 class Packing(NamedTuple):
@@ -149,8 +152,9 @@ def _attention(
     query, key, value = as_rows(query), as_rows(key), as_rows(value)
     if stored:
         stored.fill(module.layer_idx, key, value)
-    grouped = query.shape[1] != key.shape[1]
+    if (group := query.shape[1] // key.shape[1]) > 1 and key.device.type in _REPEAT_KEYS_ON:
+        key, value, group = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), 1
     mixed = F.scaled_dot_product_attention(
-        query, key, value, is_causal=True, scale=options["scaling"], enable_gqa=grouped
+        query, key, value, is_causal=True, scale=options["scaling"], enable_gqa=group > 1
     )
     return mixed.transpose(1, 2).flatten(0, 1).index_select(0, packing.origin)[None], None

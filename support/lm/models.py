@@ -108,8 +108,7 @@ def load_model(
         head.forward = partial(_logits_in_fp32, head)  # type: ignore[method-assign]
     if machine.device.type == "mps":
         model.base_model.register_forward_pre_hook(_empty_mps_cache)
-    # Packing reads weights directly, and a shard holds only a part. On Apple GPUs it is untested.
-    if not to_be_sharded and machine.device.type != "mps":
+    if not to_be_sharded:  # packing reads weights directly, and a shard holds only a part
         enable_packing(model)
     model.to("cpu" if to_be_sharded else machine.device).eval()  # each shard is moved by itself
     if not quiet:
