@@ -114,3 +114,15 @@ def test_the_cache_follows_every_way_in_which_three_rows_can_fork_and_end(rows):
         cache.advance()
         means = cache.attend(0, zeros, zeros, zeros, scale=1).flatten()  # all weights are equal
         assert means[places].tolist() == pytest.approx([n * (n + 1) / (n + 2) for n in parents])
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_in_bf16_a_reply_is_as_unsure_in_a_tree_as_alone(tmp_path, kind):
+    model = load(save_tiny(tmp_path, kind, initializer_range=0.3))[0]
+    sampling, together = Sampling(temperature=1, top_k=2, max_new_tokens=4), [[] for _ in range(8)]
+    with torch.autocast("cpu", torch.bfloat16):
+        list(stream_tokens(model, [[5, 6, 7]] * 8, [], sampling, range(8), entropies=together))
+        for seed, expected in enumerate(together):
+            list(stream_tokens(model, [[5, 6, 7]], [], sampling, [seed], entropies=[alone := []]))
+            assert alone == pytest.approx(expected, abs=0.05)
+    assert len(set(map(tuple, together))) > 1
