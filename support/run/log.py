@@ -91,6 +91,8 @@ class RunLog:
                     "is as it was. Lower --learning-rate"
                     + (", or use --precision fp32." if self.processes.machine.fp16 else ".")
                 )
+        if metrics.get("skipped"):
+            say(f"Step {step} is skipped, since its gradient overflowed fp16.")
         self.step = step
         self._unlogged.append(metrics)
         main = next((name for name in self._shown if name in metrics), "loss")

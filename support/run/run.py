@@ -8,6 +8,7 @@ and is then moved aside (finishing.py). A plot or a tracker that fails costs onl
 failure in the loop saves the last whole step (rescue.py).
 """
 
+import math
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
@@ -198,8 +199,11 @@ class Run:
         self._add(self._metrics, metrics, batch)
 
     def clip_gradients(self, limit: float) -> None:
-        self._metrics["grad_norm"] = self._processes.clip_gradients(limit)
+        norm = self._metrics["grad_norm"] = self._processes.clip_gradients(limit)
         self._rescue.is_whole = False  # the optimizer's step comes next
+        # The scaler will skip that step. accelerate cannot tell, since fused AdamW is still called.
+        if self.machine.fp16 and not math.isfinite(norm):
+            self._scheduler.last_epoch -= 1  # so the loop's scheduler.step() repeats this rate
 
     def validate_and_save_if_due(self, step: int, validate: Validate) -> bool:
         """Ends a step, writes its metrics, and returns whether it validated. After Ctrl-C or

@@ -60,7 +60,7 @@ def fp16_on_the_cpu(monkeypatch):
     monkeypatch.setattr(processes, "_start_accelerate", with_scaler)
 
 
-def test_fp16_skips_steps_that_overflow_and_resumes_with_its_scale(facts, tiny, request):
+def test_fp16_skips_steps_that_overflow_and_resumes_with_its_scale(facts, tiny, request, capsys):
     job = {"method": "sft", "data": facts, "model": tiny, "max_steps": 14, "log_every": 1}
     job |= {"learning_rate": 1e-3, "val_fraction": 0}
     train(**job, output_dir="fp32")
@@ -73,6 +73,10 @@ def test_fp16_skips_steps_that_overflow_and_resumes_with_its_scale(facts, tiny, 
     for name in ("loss", "grad_norm"):
         assert first_taken[name] == pytest.approx(expected[name], rel=0.01)
     assert lines[-1]["loss"] < lines[0]["loss"]
+    rates = [line["learning_rate"] for line in lines if not line["skipped"]]
+    planned = [line["learning_rate"] for line in read_jsonl(Path("fp32/metrics.jsonl"))]
+    assert rates == planned[: len(rates)]  # the schedule waits for a step that is taken
+    assert capsys.readouterr().out.count("skipped") == len(lines) - len(rates)
 
     with signal_during(10), pytest.raises(Stopped):
         train(**job, output_dir="resumed")
