@@ -35,6 +35,7 @@ Sides = list[tuple[list[int], list[int]]]  # for each prompt, the chosen and the
 CAREFUL = Sampling(temperature=0.7, top_k=40)
 WILD = Sampling(temperature=1.5, top_k=50)
 ORDINARY = Sampling(temperature=1.0, top_k=50)
+OF_STYLE = ("no-repeats", "one-sentence")  # rewards that ask for a habit, not for a right answer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,8 +48,9 @@ class PairSettings(PolicySettings):
     """What a good reply is: a name in rewards.py, FILE.py:FUNCTION, or a reward model's folder. By
     default, for pairs by reward, exact-match if the answers are JSON or a few words, and else
     no-repeats."""
-    num_pairs: PositiveInt = 200
-    """Most training prompts to make a pair for. Some held-out prompts get one too."""
+    num_pairs: PositiveInt | None = None
+    """Most training prompts to make a pair for. Some held-out prompts get one too. By default 400
+    for pairs by a reward other than no-repeats or one-sentence, else 200."""
     num_samples: TwoOrMore = 4
     """Most samples for one prompt."""
 
@@ -61,8 +63,10 @@ class PairSettings(PolicySettings):
         has_pairs = rows[0].rejected is not None and not self.reward
         source = self.pairs_from or (None if has_pairs else "reward")
         usual = "exact-match" if has_exact_answers(rows) else "no-repeats"
-        reward = usual if source == "reward" else None
-        return super().dependent_defaults(rows) | {"pairs_from": source, "reward": reward}
+        reward = (self.reward or usual) if source == "reward" else None
+        num_pairs = 400 if reward and reward not in OF_STYLE else 200
+        own = {"pairs_from": source, "reward": reward, "num_pairs": num_pairs}
+        return super().dependent_defaults(rows) | own
 
 
 @dataclass(eq=False)

@@ -22,7 +22,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor
 
 from data_loader import make_batch, plan_steps
-from dpo_pairs import Pair, Pairs, PairSettings, collect_pairs
+from dpo_pairs import OF_STYLE, Pair, Pairs, PairSettings, collect_pairs
 from dpo_pairs import create_preference_pairs as create_preference_pairs  # for your own code
 from rewards import REWARDS
 from support.cli import from_keywords, run_script
@@ -47,7 +47,7 @@ class DPOSettings(PairSettings):
     output_dir: Path = DPO_DIR
     """Where the trained model goes."""
     epochs: PositiveFloat | None = None
-    """Passes over the pairs. By default 2 for pairs by reward, else 1."""
+    """Passes over the pairs. By default 2 for pairs by no-repeats or one-sentence, else 1."""
     learning_rate: PositiveFloat | None = None
     """The peak learning rate. By default 4e-5 for pairs by reward, else 1e-5. LoRA takes ten times
     that."""
@@ -59,7 +59,7 @@ class DPOSettings(PairSettings):
     """A larger beta keeps the policy nearer the reference."""
     sft_weight: NonNegativeFloat | None = None
     """Add this much of the SFT loss on the chosen reply, which holds its probability up. By default
-    0.5 for pairs by reward, else 0."""
+    0.5 for pairs by no-repeats or one-sentence, 10 for pairs by any other reward, else 0."""
     loss: Literal["sigmoid", "ipo", "hinge"] = "sigmoid"
     """sigmoid is DPO as published. ipo aims at a fixed gap; hinge stops at a margin of 1."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
@@ -75,10 +75,12 @@ class DPOSettings(PairSettings):
     def dependent_defaults(self, rows: Sequence[Record]) -> dict[str, Any]:
         of_pairs = super().dependent_defaults(rows)
         by_reward = of_pairs["pairs_from"] == "reward"
+        of_style = of_pairs["reward"] in OF_STYLE
+        # A wrong answer is mostly right tokens, so pushing it down needs a strong SFT term.
         return of_pairs | {
-            "epochs": 2.0 if by_reward else 1.0,
+            "epochs": 2.0 if of_style else 1.0,
             "learning_rate": self.rate_for_lora(4e-5 if by_reward else 1e-5),
-            "sft_weight": 0.5 if by_reward else 0.0,
+            "sft_weight": 0.5 if of_style else 10.0 if by_reward else 0.0,
         }
 
 
