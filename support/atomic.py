@@ -5,14 +5,16 @@ import json
 import os
 import re
 import shutil
-import tempfile
+import sys
 import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
+from support.console import warn
 from support.errors import UserError, first_line, is_out_of_memory
 from support.siblings import beside, old_place
 
@@ -20,6 +22,7 @@ DRAFT = ".in-progress"
 PLAN = ".make-way.json"  # in a draft: what must leave before it moves up. See run/overwriting.py.
 # Where a finished run may wait to be moved up. Only format version 1 used the first.
 _WAITING = (".finished", DRAFT)
+_TOO_LARGE_FOR_FAT = 2**32  # bytes. No file system has a limit just above it.
 
 
 def file_names(folder: Path) -> list[str]:
@@ -36,11 +39,37 @@ def files_of_run(folder: Path) -> list[Path]:
 
 
 def sync(folder: Path) -> None:
-    """Wait until the files are on the disk."""
-    for name in file_names(folder):
-        # Another process may be moving a finished run up.
-        with suppress(FileNotFoundError), (folder / name).open("rb+") as file:
-            os.fsync(file.fileno())
+    """Wait until the files and their names are on the disk."""
+    paths = [folder / name for name in file_names(folder)]
+    for path in paths:
+        with suppress(FileNotFoundError):  # another process may be moving a finished run up
+            _sync_file(path)
+    for parent in {path.parent for path in paths}:
+        _sync_names(parent)
+
+
+def _sync_file(path: Path) -> None:
+    with path.open("rb+") as file:  # Windows flushes only what is open for writing
+        _flush(file.fileno())
+
+
+def _sync_names(folder: Path) -> None:
+    """Until then, a power cut may undo a rename, and yet keep the deletion that followed it."""
+    with suppress(OSError):  # Windows opens no folder, and some file systems flush none
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            _flush(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _flush(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # there, fsync leaves the data in the drive's own cache
+        import fcntl
+
+        with suppress(OSError):  # network shares and some external drives lack it
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
 
 
 def give_usual_mode(folder: Path) -> None:
@@ -55,27 +84,37 @@ def seal(draft: Path, final: Path) -> None:
     give_usual_mode(draft)
     sync(draft)
     _patiently(draft.rename, final)
+    _sync_names(final.parent)
 
 
-def _patiently(move: Callable[[Path], Path], target: Path) -> Path:
-    """Windows refuses to move what a virus scanner or an indexer has open for a moment."""
+def _patiently(change: Callable[[Path], object], path: Path) -> None:
+    """Windows neither moves nor deletes what a virus scanner or an indexer has open just then."""
     for wait in (0.1, 0.3, 1, 2):
         with suppress(PermissionError):
-            return move(target)
+            change(path)
+            return
         time.sleep(wait)
-    return move(target)
+    change(path)
+
+
+def _delete(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        _patiently(Path.unlink, path)
 
 
 def move(path: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         _patiently(path.replace, target)
+        _sync_names(target.parent)
     except OSError as error:
         if error.errno != errno.EXDEV:  # what lies beside a mounted folder is on another disk
             raise
         with replacing(target) as draft:
-            shutil.copy2(path, draft)
-        path.unlink()
+            shutil.copyfile(path, draft)
+        with suppress(OSError):  # some file systems have no modes
+            shutil.copystat(path, target)  # last, since a read-only draft could not be flushed
+        _delete(path)
 
 
 @contextmanager
@@ -102,9 +141,9 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def put_in_place(draft: Path, path: Path) -> None:
-    with draft.open("rb+") as file:
-        os.fsync(file.fileno())
+    _sync_file(draft)
     _patiently(draft.replace, path)
+    _sync_names(path.parent)
 
 
 def finished_files(draft: Path) -> list[str] | None:
@@ -144,15 +183,16 @@ def _make_way(folder: Path, plan_file: Path) -> None:
     for path, target in (moves | {folder / name: old / name for name in inside}).items():
         if plan["number"] and path.is_file():
             move(path, target)
-        path.unlink(missing_ok=True)
+        _delete(path)
     _drop_empty_folders(folder, inside)
-    plan_file.unlink()
+    _delete(plan_file)
+    _sync_names(plan_file.parent)  # if the plan came back, it would clear the new model away
 
 
 def _move_up(draft: Path, folder: Path, listed: list[str]) -> None:
     earlier = {path.relative_to(folder).as_posix() for path in files_of_run(folder)}
     for name in (unwanted := earlier - {*listed, "run.json"}):
-        (folder / name).unlink()
+        _delete(folder / name)
     _drop_empty_folders(folder, unwanted)
     rows = _row_files(json.loads((draft / "run.json").read_bytes()).get("beside", []))
     for name in sorted(file_names(draft), key=_run_file_last):
@@ -180,7 +220,11 @@ def discard(folder: Path) -> None:
     """Renamed first, so that half of it is never left under its own name."""
     draft = folder.with_name(DRAFT)
     shutil.rmtree(draft, ignore_errors=True)
-    shutil.rmtree(_patiently(folder.rename, draft))
+    try:
+        _patiently(folder.rename, draft)
+        _patiently(shutil.rmtree, draft)
+    except PermissionError as error:  # no reason to end a run
+        warn(f"an old save in {folder.parent} could not be deleted ({first_line(error)}).")
 
 
 @contextmanager
@@ -192,9 +236,12 @@ def writing_to(folder: Path, can_resume: bool = True) -> Iterator[None]:
     except Exception as error:  # each library reports a full disk with a type of its own
         if is_out_of_memory(error):
             raise
+        remedy = "Free some disk space"
+        if isinstance(error, PermissionError):
+            remedy = "Close any program that has it open, or make it writable"
         raise UserError(
             f"Could not save in {folder} ({first_line(error)}). What was saved there before is "
-            f"whole. Free some disk space, and run again{' with --resume' * can_resume}."
+            f"whole. {remedy}, and run again{' with --resume' * can_resume}."
         ) from None
 
 
@@ -210,16 +257,33 @@ def check_room(
         folder.mkdir(parents=True, exist_ok=True)
         for path in filter(Path.exists, (folder / name for name in files)):
             path.open("rb+").close()
-        with tempfile.TemporaryFile(dir=folder) as probe:
-            probe.truncate(min(largest, 2**32))  # no file system has a limit just above FAT's
         free = shutil.disk_usage(folder).free
+        if free >= total:  # else the probe might fill the disk, and hide the cause
+            _try_writing(folder, largest)
     except OSError as error:
+        what = error.filename or f"a file of {largest / 1e6:,.1f} MB in {folder}"
         raise UserError(
-            f"Cannot write {error.filename or f'a file of {largest / 1e6:,.1f} MB in {folder}'} "
-            f"({error.strerror}). Lift that limit, or choose another {flag}."
+            f"Cannot write {what} ({error.strerror}). Lift that limit, close any program that has "
+            f"it open, or choose another {flag}."
         ) from None
     if free < total:
         raise UserError(
             f"The run needs {total / 1e9:,.2f} GB in {folder}, and {free / 1e9:,.2f} GB are free. "
             "Free some disk space, or choose another --output-dir."
         )
+
+
+def _try_writing(folder: Path, size: int) -> None:
+    """Not with tempfile: where Windows denies access, that tries name after name for hours."""
+    path = folder / f".{uuid.uuid4().hex}{DRAFT}"
+    try:
+        probe = path.open("xb")
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, f"in {folder}") from None
+    try:
+        with probe:
+            # Windows writes out every zero, and limits a file's size only on FAT.
+            if sys.platform != "win32" or size >= _TOO_LARGE_FOR_FAT:
+                probe.truncate(min(size, _TOO_LARGE_FOR_FAT))
+    finally:
+        _delete(path)
