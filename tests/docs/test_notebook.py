@@ -1,11 +1,13 @@
 """tutorial.ipynb calls the steps, shows their results, and installs nothing outside Colab."""
 
 import base64
+import io
 import json
 import os
 import re
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -44,20 +46,33 @@ def set_up(url=""):
 
 
 @pytest.fixture
-def pip_calls(monkeypatch):
+def colab(monkeypatch):
     """Colab, as far as the set-up cell can tell. git is real, and pip only notes its arguments."""
-    calls, run = [], subprocess.run
+    colab, run = Mock(pip_calls=[]), subprocess.run
 
     def run_all_but_pip(command, **options):
         if command[0] == "git":
             return run(command, **options)
-        calls.append(command[3:])
+        colab.pip_calls.append(command[3:])
         return subprocess.CompletedProcess(command, 0)
 
-    monkeypatch.setitem(sys.modules, "google.colab", Mock())
+    monkeypatch.setitem(sys.modules, "google.colab", colab)
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "1.0+colab")
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr(subprocess, "run", run_all_but_pip)
-    return calls
+    return colab
+
+
+def zipped(*names):
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for name in names:
+            original = PROJECT / Path(name).name
+            archive.writestr(name, original.read_bytes() if original.exists() else "")
+    return {"project.zip": content.getvalue()}
+
+
+def test_the_notebook_asks_colab_for_a_gpu():
+    assert json.loads(NOTEBOOK.read_bytes())["metadata"]["accelerator"] == "GPU"
 
 
 def test_outside_colab_the_set_up_runs_no_command(monkeypatch):
@@ -66,24 +81,35 @@ def test_outside_colab_the_set_up_runs_no_command(monkeypatch):
     subprocess.run.assert_not_called()
 
 
-@pytest.mark.skipif(not (PROJECT / ".git").exists(), reason="there is no repository to clone")
-def test_in_colab_the_set_up_clones_once_and_keeps_the_imported_packages(pip_calls, tmp_path):
-    with pytest.raises(ValueError, match="REPOSITORY_URL is empty"):
-        set_up()
-    with pytest.raises(RuntimeError, match=r"git clone .* failed"):
-        set_up(str(tmp_path / "missing"))
-    assert not pip_calls
+@pytest.mark.parametrize("top", ["", "fine-tune-llm-main/"])  # from git archive, or from a website
+def test_in_colab_one_upload_brings_the_code_and_pytorch_stays(colab, tmp_path, top):
+    files = (f"{top}sft_train.py", f"{top}requirements.txt", f"__MACOSX/{top}._sft_train.py")
+    colab.files.upload.side_effect = [{}, {"notes.txt": b"a"}, zipped("other.py"), zipped(*files)]
+    for _ in range(3):
+        with pytest.raises(ValueError, match="no zip file with sft_train"):
+            set_up()
+    assert not colab.pip_calls
 
-    set_up(str(PROJECT))
-    removed, installed = pip_calls
-    assert removed[0] == "uninstall" and "torchvision" in removed
-    names = {pin.partition("==")[0] for pin in installed}
-    assert {"install", "torch", "transformers"} <= names and not names & {"numpy", "matplotlib"}
+    set_up()
+    [(verb, *pins)] = colab.pip_calls
+    kept = {f"{name}==1.0+colab" for name in ("torch", "numpy", "matplotlib")}
+    tested = Path("requirements.txt").read_text().splitlines()
+    others = {pin for pin in tested if not pin.startswith(("#", "torch=", "numpy=", "matplotlib="))}
+    assert (verb, set(pins)) == ("install", kept | others)
 
     for folder in (Path.cwd(), tmp_path):  # the cell is run again, and then after a restart
         os.chdir(folder)
         set_up()
         assert Path.cwd() == tmp_path / "fine-tune-llm" == Path(sys.path[0])
+
+
+@pytest.mark.skipif(not (PROJECT / ".git").exists(), reason="there is no repository to clone")
+def test_in_colab_an_address_takes_the_place_of_the_upload(colab, tmp_path):
+    with pytest.raises(RuntimeError, match=r"git clone .* failed"):
+        set_up(str(tmp_path / "missing"))
+    set_up(PROJECT.as_uri())
+    assert (tmp_path / "fine-tune-llm/sft_train.py").samefile("sft_train.py")
+    colab.files.upload.assert_not_called()
 
 
 @pytest.mark.slow
@@ -118,7 +144,7 @@ print(json.dumps([alive, base_reply, sft_reply, dpo_reply]))
     for text in printed.values():
         assert not re.search(r"Traceback|Warning|\x1b", text), text
 
-    row, pair = read_jsonl(SHIPPED_DATA)[0], read_jsonl(Path("checkpoints/dpo/pairs.jsonl"))[0]
+    row, pair = read_jsonl(SHIPPED_DATA)[0], read_jsonl(Path("checkpoints/dpo.pairs.jsonl"))[0]
     assert json.dumps(row["response"]) in printed["mask"] and "[<|endoftext|>]" in printed["mask"]
     alive, *replies = json.loads(printed["probe"])
     assert not alive
