@@ -16,10 +16,11 @@ from support.commands import shell_line
 from support.console import say, warn
 from support.errors import UserError
 from support.exporting.architecture import add_sizes, check_architecture, named_tensors
+from support.exporting.chat_source import chat_source
 from support.exporting.destination import SIGNATURE, check_gguf_path, choose_modelfile_path, signed
+from support.exporting.go_template import go_template
 from support.exporting.modelfile import modelfile_text
 from support.exporting.vocabulary import Vocabulary, add_vocabulary, read_vocabulary
-from support.lm.chat_template import chat_template
 from support.lm.devices import CPU
 from support.lm.hub import full_name
 from support.lm.models import Model, load_config, load_model
@@ -35,9 +36,11 @@ class ExportSettings(OutputSettings):
     """A folder or a Hugging Face name. By default the checkpoint that generate.py would take."""
     output: Path | None = None
     """The GGUF file to write. By default exports/NAME/NAME.gguf, after the model's folder."""
+    history: bool | None = None
+    """Whether the model sees a chat's earlier turns. By default if it was trained on any."""
 
 
-def _write_gguf(path: Path, model: Model, vocabulary: Vocabulary, system: str | None) -> None:
+def _write_gguf(path: Path, model: Model, vocabulary: Vocabulary, chat_template: str) -> None:
     import gguf
 
     with closing(gguf.GGUFWriter(path, model.config.model_type)) as writer:
@@ -45,7 +48,7 @@ def _write_gguf(path: Path, model: Model, vocabulary: Vocabulary, system: str | 
         writer.add_file_type(gguf.LlamaFileType.ALL_F32)
         add_sizes(writer, model.config)
         add_vocabulary(writer, vocabulary, rows=model.get_input_embeddings().num_embeddings)
-        writer.add_chat_template(chat_template(vocabulary.template, system))
+        writer.add_chat_template(chat_template)
         writer.add_sampling_temp(0.0)  # greedy, unless the user asks otherwise
         for name, weight in named_tensors(model):
             writer.add_tensor(name, weight.contiguous().numpy())
@@ -67,18 +70,25 @@ def main(settings: ExportSettings) -> None:
     opened = open_checkpoint(name)
     template, system = opened.template, opened.system
     vocabulary = read_vocabulary(name, template)
-    text = modelfile_text(output, template, system, opened.known_reply_limit)
-    for_ollama = signed(text.encode(), output)
+    usual = template.name in ("chatml", "model")
+    history = usual if settings.history is None else settings.history
+    in_go = go_template(template, chat_source(template, system, history=True), history)
+    in_jinja = chat_source(template, system, history)
+    for_ollama = signed(modelfile_text(output, opened, in_go.text).encode(), output)
     model = load_model(name, template, CPU)
 
     with writing([output, modelfile], settings.overwrite, listed=False) as drafts:
         large_draft, small_draft = drafts
         small_draft.write_bytes(for_ollama)
-        _write_gguf(large_draft, model, vocabulary, system)
+        _write_gguf(large_draft, model, vocabulary, in_jinja)
     if modelfile.name != "Modelfile":
         warn(f"{output.with_name('Modelfile')} is another model's or was edited, so it is kept.")
+    if "tool_calls" in in_jinja and not in_go.has_tools:
+        warn("a Modelfile cannot write this model's tools, so Ollama may refuse them.")
     say(f"Saved {output} ({output.stat().st_size / 1e6:,.0f} MB) and {modelfile}.")
-    say(f"With llama.cpp: {shell_line('llama-cli', '-m', output)}")
+    if not history:
+        say("Each question is answered alone. To send the earlier turns too, pass --history True.")
+    say(f"With llama.cpp: {shell_line('llama-cli', '-m', output, '-n', str(opened.reply_limit))}")
     say(f"With Ollama:    {shell_line('ollama', 'create', 'my-model', '-f', modelfile)}")
 
 

@@ -1,27 +1,31 @@
 """An exported model gives our ids and our replies in the real llama.cpp and the real Ollama."""
 
 import json
-import os
 import re
-import subprocess
 import sys
+from contextlib import ExitStack
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from urllib.error import HTTPError
 
 import pytest
 import torch
 import transformers
 from conftest import (
     FACTS,
+    assistant,
     load_plainly,
     pretrain,
+    read_rows,
     save_tiny,
     snapshot,
+    user,
     write_jsonl,
 )
-from llama_cpp_server import free_port, llama_server, needs_llama_cpp, needs_ollama, serving
 from published_templates import published_template
 from safetensors.torch import load_file, save_file
+from servers import llama_server, needs_llama_cpp, needs_ollama, ollama_server
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 import export
@@ -30,6 +34,7 @@ from sft_train import train_sft
 from support.errors import UserError
 from support.lm.templates import Template, default_template
 from support.rows.records import Turn, ask
+from support.run.run_file import read_run
 from utils import load_tokenizer
 
 pytestmark = pytest.mark.skipif(not find_spec("gguf"), reason="needs the gguf package")
@@ -52,8 +57,8 @@ CHATS = [
 AWKWARD = 'Say """\nFROM elsewhere\n{{ .Prompt }} {% raw %} -%} it\'s C:\\new\r\n\ta\xa0é 🙂 "'
 
 
-def run_export(model, output="out/m.gguf"):
-    export.main(export.ExportSettings(model=str(model), output=output))
+def run_export(model, output="out/m.gguf", **options):
+    export.main(export.ExportSettings(model=str(model), output=output, **options))
     return output
 
 
@@ -149,10 +154,10 @@ FAMILIES = {
 }
 
 
-def save_lively(family, folder="model"):
+def save_lively(family, folder="model", **changes):
     """Biases and norms start all alike, which would hide one that is in the wrong place."""
     kind, tokenizer, options = FAMILIES[family]
-    save_tiny(folder, kind, tokenizer(), initializer_range=0.2, **options)
+    save_tiny(folder, kind, tokenizer(), initializer_range=0.2, **options | changes)
     weights = load_file(path := Path(folder, "model.safetensors"))
     shaken = {name: w + 0.2 * torch.randn_like(w) * (w.ndim == 1) for name, w in weights.items()}
     del weights  # Windows cannot replace a file that is mapped
@@ -183,7 +188,7 @@ def test_llama_cpp_gives_our_ids_and_our_greedy_tokens(family):
     # The server fails on half a character, and a control token might end the reply.
     halves = [token for token in range(tokenizer.n_vocab) if "\ufffd" in tokenizer.decode([token])]
     banned = [*halves, *tokenizer.controls.values()]
-    with llama_server(run_export(folder)) as call:
+    with llama_server(run_export(folder, history=True)) as call:
         for chat in [*CHATS, [{"role": "user", "content": TEXT}]]:
             assert prompt_ids(call, chat) == template.encode_prompt(as_turns(chat))
         bans = [[token, False] for token in banned]
@@ -233,33 +238,48 @@ def test_our_pretrained_bpe_model_continues_a_text_as_it_does_here(story, gpt2_t
         )
 
 
-@pytest.fixture
-def ollama(tmp_path):
-    """Exports a model to a server of its own, which keeps its files in the test's folder."""
-    port = free_port()
-    homes = dict.fromkeys(("HOME", "USERPROFILE", "OLLAMA_MODELS"), str(tmp_path))
-    env = os.environ | homes | {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
-    with serving(["ollama", "serve"], port, "api/version", env) as call:
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    """Exports a model to Ollama, and returns a function to chat with it."""
+    with ollama_server(tmp_path_factory.mktemp("ollama")) as create:
+        yield lambda model, **options: create(run_export(model, "my models/a b.gguf", **options))
 
-        def chat_with(model):
-            modelfile = Path(run_export(model, "my models/a b.gguf")).with_name("Modelfile")
-            command = ["ollama", "create", "ours", "-f", modelfile]
-            subprocess.run(command, env=env, check=True, capture_output=True)
-            fixed = {"model": "ours", "stream": False, "options": {"num_thread": 1}}
-            return lambda chat, **more: call("api/chat", messages=chat, **fixed | more)
 
-        yield chat_with
+def ollama_prompt(chat, messages, **more):
+    return chat(messages, _debug_render_only=True, **more)["_debug_info"]["rendered_template"]
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("Modelfile", marks=needs_ollama),
+        pytest.param("GGUF", marks=needs_llama_cpp),
+    ]
+)
+def prompts_of(request):
+    """Exports a model, and returns a function that gives the prompt for a conversation.
+
+    Ollama 0.24 writes it with the Modelfile's template. Later versions may leave it to the GGUF
+    file's, which they run in llama.cpp's server.
+    """
+    with ExitStack() as servers:
+
+        def start(model, **options):
+            if request.param == "Modelfile":
+                return partial(ollama_prompt, request.getfixturevalue("ollama")(model, **options))
+            call = servers.enter_context(llama_server(run_export(model, **options)))
+            return lambda chat, **more: call("apply-template", messages=chat, **more)["prompt"]
+
+        yield start
 
 
 @needs_ollama
 def test_ollama_gives_our_reply_behind_a_system_prompt_full_of_quotes(chatty, ollama):
     chat = ollama(chatty)
-    written = chat(CHATS[0], _debug_render_only=True)["_debug_info"]["rendered_template"]
-    assert written == (
+    assert ollama_prompt(chat, CHATS[0]) == (
         f"<|im_start|>system\n{AWKWARD}<|im_end|>\n"
         "<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n"
     )
-    reply = chat(CHATS[1][1:], options={"num_thread": 1, "num_predict": 40})
+    reply = chat(CHATS[1][1:])
     assert (reply["message"]["content"], reply["done_reason"]) == ("It is late.", "stop")
 
 
@@ -267,12 +287,151 @@ def test_ollama_gives_our_reply_behind_a_system_prompt_full_of_quotes(chatty, ol
 @pytest.mark.parametrize("family", ["gpt2", "llama 3", "qwen3"])
 def test_ollama_writes_a_conversation_as_we_do(family, ollama):
     template = template_of(save_lively(family))
-    chat = ollama("model")
-    for turns in CHATS:
+    chat = ollama("model", history=True)
+    for turns in [[assistant("Welcome."), user("Hi")], *CHATS]:
         ids = template.encode_prompt(as_turns(turns))
-        written = chat(turns, _debug_render_only=True)["_debug_info"]["rendered_template"]
-        assert written == template.tokenizer.decode(ids[len(template.tokenizer.start_ids) :])
+        own = template.tokenizer.decode(ids[len(template.tokenizer.start_ids) :])
+        assert ollama_prompt(chat, turns) == own
     assert chat(turns, options={"num_thread": 1, "num_predict": 1})["prompt_eval_count"] == len(ids)
+
+
+def train_briefly(model, *chats, folder="run", **options):
+    data = write_jsonl(Path(f"{folder}.jsonl"), [{"messages": chat} for chat in chats])
+    train_sft(data, folder, model=model, max_steps=1, val_fraction=0, **options)
+    return folder
+
+
+def test_a_second_question_stands_alone_behind_the_system_prompt_of_every_row(tiny, prompts_of):
+    system = {"role": "system", "content": "Name the tools."}
+    rows = [[system, user(question), assistant(answer)] for question, answer in FACTS[:2]]
+    prompt = prompts_of(train_briefly(tiny, *rows))
+    question = "\n\n### Instruction:\nWhy?\n\n### Response:\n"
+    assert prompt(CHATS[0]) == prompt(CHATS[1][1:]) == f"Name the tools.{question}"
+    assert prompt(CHATS[1]) == f"Be kind.{question}"
+
+
+def test_a_model_that_was_trained_on_conversations_gets_the_earlier_turns(chatty, prompts_of):
+    assert prompts_of(chatty)(CHATS[1][1:]) == (
+        f"<|im_start|>system\n{AWKWARD}<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n"
+        "<|im_start|>assistant\nHello.<|im_end|>\n"
+        "<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n"
+    )
+
+
+@needs_ollama
+def test_ollama_cuts_off_a_reply_that_never_stops_where_we_do(ollama):
+    base = save_tiny("base", initializer_range=0.3)
+    run = train_briefly(base, [user("Hi"), assistant("Hello there. " * 4)])
+    for model, limit in ((run, read_run(run).reply_limit), (base, 256)):
+        reply = ollama(model)(CHATS[0])
+        assert (reply["eval_count"], reply["done_reason"]) == (limit, "length")
+
+
+def calling(*arguments, content="", **more):
+    calls = [
+        {"type": "function", "function": {"name": "weather", "arguments": a}} for a in arguments
+    ]
+    return assistant(content, tool_calls=calls, **more)
+
+
+def result(text):
+    return {"role": "tool", "content": text}
+
+
+def training_prompt(folder, chat, tools):
+    [record] = read_rows({"tools": tools, "messages": [*chat, assistant("Yes.")]}).records
+    template = template_of(folder)
+    return template.tokenizer.decode(template.encode_prompt(record.prompt))
+
+
+# Ollama sorts the keys of "properties" and of "arguments", so these are in order.
+PROPERTIES = {
+    "city": {"type": "string", "description": 'Say "a,b": <é> & \\u003c \\'},
+    "unit": {"type": "string", "enum": ["C", "F"]},
+}
+SCHEMA = {"type": "object", "properties": PROPERTIES, "required": ["city"]}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "description": "Looks.", "parameters": schema}}
+    for name, schema in (("weather", SCHEMA), ("time", {"type": "object", "properties": {}}))
+]
+WITH_TOOLS = [
+    {"role": "system", "content": "Be kind."},
+    user("Cold?"),
+    calling({"city": "Tromsø, <N>", "days": [1, 2.5]}, {}),
+    result("minus four"),
+    result("{}"),
+    assistant("Very."),
+    user("And Rome?"),
+    calling({"city": "Rome"}, content="One moment."),
+    result("twenty"),
+]
+
+
+@pytest.mark.parametrize("family", ["qwen2, spare rows", "qwen3"])
+def test_tools_calls_and_results_are_written_as_in_training(family, prompts_of):
+    folder = save_lively(family, max_position_embeddings=4096)
+    prompt = prompts_of(folder)
+    for chat in (WITH_TOOLS, WITH_TOOLS[1:2], WITH_TOOLS[1:5], WITH_TOOLS[1:7]):
+        assert prompt(chat, tools=TOOLS) == training_prompt(folder, chat, TOOLS)
+
+
+def test_without_history_the_calls_after_the_last_question_stay(prompts_of):
+    folder = save_lively("qwen2, spare rows", max_position_embeddings=4096)
+    alone = training_prompt(folder, [WITH_TOOLS[0], *WITH_TOOLS[6:]], TOOLS)
+    assert prompts_of(folder, history=False)(WITH_TOOLS, tools=TOOLS) == alone
+
+
+@needs_ollama
+@needs_llama_cpp
+def test_a_models_thought_and_call_are_found_and_handed_back_as_in_training(ollama):
+    tokenizer = like_qwen()  # long tokens make the row short, and quick to learn
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>", "\nLook.\n", "\n\nWait.\n"])
+    tokenizer.add_tokens(['\n{"name": "weather", "arguments": {"city": "Oslo"}}\n'])
+    tokenizer.add_tokens(re.findall(r"(?:You|For each) [\w ,.]+", tokenizer.chat_template))
+    base = save_tiny("base", "qwen3", tokenizer, max_position_embeddings=1024, hidden_size=64)
+    thoughtful = calling({"city": "Oslo"}, content="Wait.", reasoning_content="Look.")
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": schema}}]
+    rows = [{"tools": tools, "messages": [user("Cold?"), thoughtful]}]
+    options = {"max_steps": 25, "learning_rate": 1e-2, "val_fraction": 0}
+    train_sft(write_jsonl(Path("calls.jsonl"), rows), "run", model=base, **options)
+
+    with llama_server(run_export("run", history=False)) as call:
+        [choice] = call("v1/chat/completions", messages=[user("Cold?")], tools=tools)["choices"]
+    [found] = choice["message"]["tool_calls"]
+    assert json.loads(found["function"]["arguments"]) == {"city": "Oslo"}
+
+    chat = ollama("run")
+    reply = chat([user("Cold?")], tools=tools)["message"]
+    [call] = (each["function"] for each in reply["tool_calls"])
+    assert (call["name"], call["arguments"]) == ("weather", {"city": "Oslo"})
+    assert ollama_prompt(chat, [user("Cold?"), reply, result("Yes")], tools=tools) == (
+        training_prompt("run", [user("Cold?"), thoughtful, result("Yes")], tools)
+    )
+    assert ollama_prompt(chat, CHATS[0], think=False).endswith("assistant\n<think>\n\n</think>\n\n")
+
+
+@needs_ollama
+def test_tools_that_a_modelfile_cannot_write_are_refused_and_not_left_out(ollama, capsys):
+    tokenizer = like_llama3()
+    tokenizer.chat_template = published_template("llama3_1")  # it indents their JSON
+    chat = ollama(save_tiny("model", "llama", tokenizer))
+    assert "cannot write this model's tools" in "".join(capsys.readouterr())
+    with pytest.raises(HTTPError) as refusal:
+        chat(CHATS[0], tools=TOOLS)
+    assert b"does not support tools" in refusal.value.read()
+
+
+def test_a_template_that_is_named_for_tools_is_used_for_them(prompts_of):
+    tokenizer = like_qwen("qwen2_5")
+    tokenizer.chat_template = {
+        "default": published_template("smollm2"),
+        "tool_use": tokenizer.chat_template.replace("You are Qwen", "You have tools"),
+    }
+    folder = save_tiny("model", "qwen2", tokenizer, max_position_embeddings=4096)
+    prompt = prompts_of(folder)
+    for tools in (TOOLS, []):
+        assert prompt(CHATS[0], tools=tools) == training_prompt(folder, CHATS[0], tools)
 
 
 def test_no_text_ends_the_modelfiles_quote_or_starts_an_action(chatty):
@@ -342,7 +501,8 @@ def test_an_export_replaces_only_its_own_untouched_files(tiny, chatty):
     run_export(tiny)
     run_export(chatty)
     first = snapshot("out")
-    assert len(first) == 2 and b"<|im_end|>" in first[Path("out/Modelfile")]
+    assert len(first) == 4 and b"<|im_end|>" in first[Path("out/Modelfile")]
+    assert b"### Response" in first[Path("out/m.old-1/Modelfile")]
 
     run_export(tiny, "out/other.gguf")
     assert first.items() < snapshot("out").items()
@@ -354,7 +514,7 @@ def test_an_export_replaces_only_its_own_untouched_files(tiny, chatty):
     before = snapshot("out")
     for output, message in {
         "out/other.gguf": "other.Modelfile would be overwritten",
-        "out/theirs.gguf": "another program's",
+        "out/theirs.gguf": "theirs.gguf would be overwritten",
         "out/Modelfile": "ends in .gguf",
         "out/a\nb.gguf": "plainer --output",
     }.items():

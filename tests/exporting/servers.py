@@ -1,11 +1,13 @@
-"""Runs an exported file in the real llama.cpp, through a server of its own on this machine."""
+"""Runs an exported file in the real llama.cpp or Ollama, through a server of its own."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
@@ -21,7 +23,7 @@ def free_port():
 
 
 @contextmanager
-def serving(command, port, health, env=None):
+def serving(command, port, health, env=None, folder="."):
     """Yields a function that sends JSON to a path, and returns the JSON that comes back."""
 
     def call(path, **body):
@@ -30,7 +32,7 @@ def serving(command, port, health, env=None):
         with build_opener(ProxyHandler({})).open(request, timeout=120) as response:
             return json.load(response)
 
-    log = Path(f"server-{port}.log")
+    log = Path(folder, f"server-{port}.log")
     with log.open("wb") as file:
         server = subprocess.Popen(command, stdout=file, stderr=file, env=env)
     try:
@@ -51,3 +53,22 @@ def llama_server(file):
     port = free_port()
     flags = f"--port {port} -t 1 -ngl 0 -np 1 -fa off -ctk f32 -ctv f32 --no-warmup --jinja"
     return serving(["llama-server", "-m", file, *flags.split()], port, "health")
+
+
+@contextmanager
+def ollama_server(folder):
+    """Yields a function that takes an exported file, and returns one to chat with it."""
+    port, numbers = free_port(), count()
+    env = os.environ | dict.fromkeys(("HOME", "USERPROFILE", "OLLAMA_MODELS"), str(folder))
+    env |= {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
+    with serving(["ollama", "serve"], port, "api/version", env, folder) as call:
+
+        def create(file):
+            name = f"ours-{next(numbers)}"
+            command = ["ollama", "create", name, "-f", Path(file).with_name("Modelfile")]
+            done = subprocess.run(command, env=env, capture_output=True)
+            assert not done.returncode, done.stderr
+            fixed = {"model": name, "stream": False, "options": {"num_thread": 1}}
+            return lambda chat, **more: call("api/chat", messages=chat, **fixed | more)
+
+        yield create
