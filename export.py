@@ -70,8 +70,7 @@ def main(settings: ExportSettings) -> None:
     opened = open_checkpoint(name)
     template, system = opened.template, opened.system
     vocabulary = read_vocabulary(name, template)
-    usual = template.name in ("chatml", "model")
-    history = usual if settings.history is None else settings.history
+    history = opened.multi_turn if settings.history is None else settings.history
     in_go = go_template(template, chat_source(template, system, history=True), history)
     in_jinja = chat_source(template, system, history)
     for_ollama = signed(modelfile_text(output, opened, in_go.text).encode(), output)

@@ -9,7 +9,7 @@ from support.lm.decoding import context_length
 from support.lm.models import load_config
 from support.lm.templates import Template, default_template
 from support.lm.tokenizer import read_tokenizer
-from support.rows.records import Record
+from support.rows.records import Record, system_and_questions
 from support.run.lengths import USUAL_REPLY, reply_limit
 from support.run.own_rows import rows_at_hand, splits_by_opening
 from support.run.run_file import RunFile, read_run
@@ -37,6 +37,21 @@ class Checkpoint:
     def reply_limit(self) -> int:
         """The default of --max-new-tokens."""
         return self.known_reply_limit or USUAL_REPLY
+
+    @property
+    def multi_turn(self) -> bool:
+        """Whether it was trained on conversations. Where no rows can tell, its template does."""
+        known = self.run.multi_turn if self.run else None
+        if known is None and self.run:  # version 1 did not say
+            known = has_conversations(rows_at_hand(self.run))
+        return self.template.name in ("chatml", "model") if known is None else known
+
+
+def has_conversations(records: Sequence[Record]) -> bool | None:
+    """None if the rows cannot tell, as those of ready-made tokens cannot."""
+    if any(len(system_and_questions(record.prompt)[1]) > 1 for record in records):
+        return True
+    return False if records and all(record.kind != "tokens" for record in records) else None
 
 
 def open_checkpoint(

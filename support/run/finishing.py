@@ -18,6 +18,7 @@ from support.lm.models import Model, save_model
 from support.lm.templates import Template
 from support.rows.records import Record
 from support.run.checking import describe_choice
+from support.run.checkpoint import has_conversations
 from support.run.data import Data, stored_keys
 from support.run.log import RunLog
 from support.run.overwriting import plan_to_make_way, say_where_it_went
@@ -128,4 +129,5 @@ class Output:
             has_reference=self.has_reference,
             files=[name for name in file_names(draft) if name not in rows],
             beside=rows,
+            multi_turn=(earlier and earlier.multi_turn) or has_conversations(data.train),
         )

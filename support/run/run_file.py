@@ -41,6 +41,7 @@ class RunFile:
     has_reference: bool  # whether it was trained against its parent
     files: list[str]  # what the run wrote in the folder, and a later one moves aside
     beside: list[str]  # its files of rows. For pairs.jsonl, that is FOLDER.pairs.jsonl.
+    multi_turn: bool | None = None  # whether it, or a run before it, was trained on conversations
 
     def rows_file(self, folder: str | Path, name: str) -> Path:
         folder = Path(folder).expanduser()

@@ -34,6 +34,7 @@ from sft_train import train_sft
 from support.errors import UserError
 from support.lm.templates import Template, default_template
 from support.rows.records import Turn, ask
+from support.run.checkpoint import open_checkpoint
 from support.run.run_file import read_run
 from utils import load_tokenizer
 
@@ -316,6 +317,33 @@ def test_a_model_that_was_trained_on_conversations_gets_the_earlier_turns(chatty
         "<|im_start|>assistant\nHello.<|im_end|>\n"
         "<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n"
     )
+
+
+def test_a_chat_model_that_was_tuned_on_single_turns_gets_each_question_alone(prompts_of):
+    run = train_briefly(save_lively("smollm"), [user("Hi"), assistant("Hello.")])
+    assert prompts_of(run)(CHATS[1]) == (
+        "<|im_start|>system\nBe kind.<|im_end|>\n"
+        "<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n"
+    )
+
+
+def test_conversations_count_under_any_template_and_in_later_runs(tiny):
+    chat = [*CHATS[1][1:], assistant("So.")]
+    first = train_briefly(tiny, chat, folder="first", template="instruction")
+    second = train_briefly(first, chat[:2], folder="second")
+    for data in Path().glob("*.jsonl"):
+        data.unlink()
+    assert open_checkpoint(first).multi_turn and open_checkpoint(second).multi_turn
+
+
+def test_a_run_that_does_not_say_goes_by_its_rows_or_else_by_its_template(tiny):
+    run = train_briefly(tiny, [user("Hi"), assistant("Hello.")], template="chatml")
+    stored = json.loads((path := Path(run, "run.json")).read_bytes())
+    assert stored.pop("multi_turn") is False
+    path.write_text(json.dumps(stored))
+    assert not open_checkpoint(run).multi_turn
+    Path("run.jsonl").unlink()
+    assert open_checkpoint(run).multi_turn
 
 
 @needs_ollama
