@@ -1,22 +1,27 @@
 """Reads rows that come as Arrow tables: a Parquet file, or a Hugging Face data set."""
 
 import math
-from collections.abc import Iterable
-from importlib.util import find_spec
+import re
+from collections.abc import Iterable, Iterator
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from support.errors import UserError, first_line
+import numpy
+
+from support.errors import RowError
 from support.rows import files
-from support.rows.files import Rows, check_data_file, check_size, need_package, unreadable
+from support.rows.files import Row, Rows, check_data_file, check_size, need_package, unreadable
 from support.rows.json_rows import held_row, parsed
+from support.rows.values import Binary, Numeral
 
 _BYTES_A_VALUE = 8  # at the least, once it is a Python object
+_NARROW_FLOATS = {"halffloat": numpy.float16, "float": numpy.float32}
 
 
 def parquet_rows(path: Path) -> Rows:
     file, batch_size = _open_parquet(path)
-    return _rows(file.iter_batches(batch_size))
+    return enumerate(batch_rows(file.iter_batches(batch_size)), start=1)
 
 
 def _open_parquet(path: Path) -> tuple[Any, int]:
@@ -43,68 +48,39 @@ def _open_parquet(path: Path) -> tuple[Any, int]:
     return file, batch_size
 
 
-def is_data_set(folder: Path) -> bool:
-    """Whether `datasets` saved the folder, or a data set card says which files make each split."""
-    card = folder / "README.md"
-    if card.is_file() and card.stat().st_size < files.MAX_ROW_CHARS:
-        return b"\nconfigs:" in card.read_bytes() or _was_saved(folder)
-    return _was_saved(folder)
-
-
-def _was_saved(folder: Path) -> bool:
-    return (folder / "dataset_dict.json").is_file() or any(folder.glob("data-*.arrow"))
-
-
-def data_set_rows(name: Path, config: str | None, split: str) -> Rows:
-    """`name` is on the hub, or a folder. From version 4 on, the library runs no script."""
-    if not name.exists() and not find_spec("datasets"):
-        raise UserError(
-            f"{name} does not exist. Check the path. For a data set of that name on the hub, run: "
-            "pip install datasets"
-        )
-    need_package(name, "datasets")
-    import datasets
-
-    if int(datasets.__version__.partition(".")[0]) < 4:
-        raise UserError(f"Reading {name} needs a newer package. Run: pip install -U datasets")
-    datasets.disable_progress_bars()
-    datasets.logging.set_verbosity_error()
-    try:
-        if _was_saved(name):
-            saved = datasets.load_from_disk(str(name))
-            found = saved[split] if isinstance(saved, dict) else saved
-        else:
-            location = name.resolve() if name.is_dir() else name
-            builder = datasets.load_dataset_builder(location.as_posix(), config)
-            _check_before_loading(name, builder)
-            builder.download_and_prepare()
-            found = builder.as_dataset(split)
-    except UserError:
-        raise
-    except Exception as error:  # the library has many kinds, and passes on those of others
-        what = "does not load" if name.exists() else "is no file, and does not load from the hub"
-        raise UserError(
-            f'The split "{split}" of {name} {what} ({first_line(error)}). Check the name, and give '
-            "it as NAME:SPLIT or NAME:CONFIG:SPLIT."
-        ) from None
-    check_size(name, found.data.nbytes)
-    return _rows(found.data.to_batches(256))
-
-
-def _check_before_loading(name: Path, builder: Any) -> None:
-    check_size(name, max(builder.info.dataset_size or 0, builder.info.download_size or 0))
-    listed = (builder.config.data_files or {}).values() if name.is_dir() else ()
-    for path in (Path(file) for split in listed for file in split):
-        (_open_parquet if path.suffix == ".parquet" else check_data_file)(path)
-
-
-def _rows(batches: Iterable[Any]) -> Rows:
-    number = 0
+def batch_rows(batches: Iterable[Any]) -> Iterator[Row | RowError]:
     for batch in batches:
+        if batch.nbytes > files.MOST_HELD:  # find the long row without making it a Python object
+            singles = (batch.slice(index, 1) for index in range(batch.num_rows))
+            yield from batch_rows(singles) if batch.num_rows > 1 else [RowError(files.TOO_LONG)]
+            continue
         kinds = {field.name: field.type for field in batch.schema}
+        about = parsed(
+            (batch.schema.metadata or {}).get(b"huggingface", b"").decode(errors="replace")
+        )
         for row in batch.to_pylist():
-            number += 1
-            yield number, held_row({key: _as_json(row[key], kind) for key, kind in kinds.items()})
+            plain = held_row({key: _as_json(row[key], kind) for key, kind in kinds.items()})
+            yield with_class_names(plain, _inner(_inner(about, "info"), "features"))
+
+
+def _inner(about: Any, key: str) -> Any:
+    return about.get(key) if isinstance(about, dict) else None
+
+
+def with_class_names(value: Any, feature: Any) -> Any:
+    """A ClassLabel is stored as a number. `feature` is the value's type, as `datasets` has it."""
+    if not feature or isinstance(value, RowError):
+        return value
+    if _inner(feature, "_type") == "ClassLabel" and isinstance(names := feature.get("names"), list):
+        is_number = type(value) is int or (isinstance(value, str) and value not in names)
+        if is_number and re.fullmatch(r"-?\d{1,9}", str(value)) and int(value) < len(names):
+            return names[int(value)] if int(value) >= 0 else None  # -1 is a row with no label
+    elif isinstance(value, list):
+        each = feature[0] if isinstance(feature, list) else _inner(feature, "feature")
+        return [with_class_names(item, each) for item in value]
+    elif type(value) is dict:
+        return {key: with_class_names(item, _inner(feature, key)) for key, item in value.items()}
+    return value
 
 
 def _as_json(value: Any, kind: Any, depth: int = 0) -> Any:
@@ -121,8 +97,20 @@ def _as_json(value: Any, kind: Any, depth: int = 0) -> Any:
         return {str(key): _as_json(item, kind.item_type, depth + 1) for key, item in value}
     if isinstance(value, list):
         return [_as_json(item, getattr(kind, "value_type", None), depth + 1) for item in value]
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
+    if isinstance(value, float | numpy.floating):
+        return _number(float(value), str(getattr(kind, "value_type", kind)))
+    if isinstance(value, Decimal):
+        return Numeral(f"{value:f}")
     if isinstance(value, bytes):
-        return {"bytes": len(value)}  # never text to learn
-    return value if isinstance(value, int | None) else str(value)  # a date, or a decimal
+        return Binary(bytes=len(value))
+    return value if isinstance(value, int | None) else str(value)  # such as a date
+
+
+def _number(value: float, kind: str) -> float | None:
+    """With the fewest digits that its type needs. pandas stores whole numbers as floats as soon as
+    one of a column is missing."""
+    if not math.isfinite(value):
+        return None
+    if value.is_integer() and abs(value) <= 2**53:
+        return int(value)
+    return float(str(_NARROW_FLOATS[kind](value))) if kind in _NARROW_FLOATS else value

@@ -1,9 +1,10 @@
 """A data file as text, the shape of a row, and the limits on both."""
 
 import gzip
+import hashlib
 import re
 import zlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +17,7 @@ from support.rows.names import plain_key, recognised
 MAX_FILE_BYTES = 1_000_000_000
 MAX_ROW_CHARS = 1_000_000
 MAX_NESTING = 32
+MOST_HELD = 16 * MAX_ROW_CHARS  # of one row, in search of its end, so that it can be skipped
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARS:,} characters. Split it"
 TOO_DEEP = f"the row nests deeper than the limit of {MAX_NESTING} levels. Flatten it"
 
@@ -72,21 +74,78 @@ def unreadable(path: Path, kind: str, error: Exception) -> UserError:
     return UserError(f"{path} does not open as {kind} ({first_line(error)}). Save it again.")
 
 
-def read_text(path: Path) -> str:
-    check_data_file(path)
-    remedy = 'Save it as UTF-8 JSON Lines, JSON, CSV or text (in a spreadsheet: "CSV UTF-8").'
+class Tally:
+    """The fingerprint and the size of what has been read so far."""
+
+    def __init__(self) -> None:
+        self.digest, self.size = hashlib.sha256(), 0
+
+    def add(self, path: Path, content: bytes) -> None:
+        self.digest.update(content)
+        self.size += len(content)
+        check_size(path, self.size)
+
+
+class TextFile:
+    """Is read once, a piece at a time, so that a row over the limit is never held whole."""
+
+    def __init__(self, path: Path) -> None:
+        check_data_file(path)
+        self.path, self.tally = path, Tally()
+        self._unread = _pieces(path, self.tally)
+        self.start = next(self._unread)
+        self._ahead = deque([self.start])
+
+    def ahead(self) -> Iterator[str]:
+        """The pieces, which can then be read again."""
+        yield from list(self._ahead)
+        for piece in self._unread:
+            self._ahead.append(piece)
+            yield piece
+
+    def pieces(self) -> Iterator[str]:
+        while self._ahead:
+            yield self._ahead.popleft()
+        yield from self._unread
+
+    def lines(self) -> Iterator[str]:
+        """Of a line that is longer than MOST_HELD, a part is left out."""
+        rest = ""
+        for piece in self.pieces():
+            if "\n" in piece or len(rest) <= MOST_HELD:
+                # Not splitlines(), which also breaks at a U+2028 inside a string.
+                *whole, rest = (rest + piece).split("\n")
+                yield from whole
+        if rest:
+            yield rest
+
+
+def _pieces(path: Path, tally: Tally) -> Iterator[str]:
+    def not_text(line: int) -> UserError:
+        return UserError(
+            f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8 JSON Lines, JSON, CSV "
+            'or text (in a spreadsheet: "CSV UTF-8").'
+        )
+
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            text = file.read()
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: this is not UTF-8 text. {remedy}") from None
-    if "\0" in text[:2]:  # UTF-16 without a byte-order mark passes for UTF-8 with NULs in it
-        raise UserError(f"{path}, line 1: this is not UTF-8 text. {remedy}")
-    if not text or text.isspace():
+    line, is_empty = 1, True
+    with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+        while piece := file.read(MAX_ROW_CHARS):
+            if not tally.size and "\0" in piece[:2]:  # UTF-16 without a byte-order mark
+                raise not_text(1)
+            try:
+                tally.add(path, piece.encode())
+            except UnicodeEncodeError as error:  # a byte that did not decode
+                raise not_text(line + piece.count("\n", 0, error.start)) from None
+            line, is_empty = line + piece.count("\n"), is_empty and piece.isspace()
+            if not is_empty or len(piece) == MAX_ROW_CHARS:
+                yield piece
+    if is_empty:
         raise UserError(f"{path} is empty. Add at least one row.")
-    return text
+
+
+def read_text(path: Path) -> str:
+    return "".join(TextFile(path).pieces())
 
 
 def is_table(path: Path, text: str) -> bool:

@@ -5,27 +5,30 @@ Broken syntax in an array hides where its row ends, so it stops the run even wit
 
 import json
 import re
-from collections.abc import Collection
-from pathlib import Path
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any
 
 from support.errors import RowError, UserError
 from support.rows.files import (
     MAX_NESTING,
     MAX_ROW_CHARS,
+    MOST_HELD,
     TOO_DEEP,
     TOO_LONG,
     Row,
     Rows,
+    TextFile,
     repeated_key,
 )
 from support.rows.names import QUESTION, SPEAKER, TOOLS, TURNS, plain_key, recognised
+from support.rows.values import Numeral
 
 _SPACE = re.compile(r"\s*")
 
 
-class _Decimal(str):
-    """A number that is learned as it was typed: 1.50, not 1.5."""
+class _TooLongError(ValueError):
+    pass
 
 
 class _Faulty(dict[str, Any]):
@@ -42,17 +45,8 @@ def _object(items: list[tuple[str, Any]]) -> Row:
 
 # The NaN that pandas writes is a missing value.
 _DECODER = json.JSONDecoder(
-    object_pairs_hook=_object, parse_float=_Decimal, parse_constant=lambda name: None
+    object_pairs_hook=_object, parse_float=Numeral, parse_constant=lambda name: None
 )
-
-
-def with_numbers(value: Any) -> Any:
-    """A value with its decimals as numbers again, ready to be written as JSON."""
-    if isinstance(value, dict):
-        return {key: with_numbers(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [with_numbers(item) for item in value]
-    return float(value) if isinstance(value, _Decimal) else value
 
 
 def parsed(text: str) -> Any:
@@ -95,13 +89,106 @@ def _checked(value: Any, size: int) -> Row | RowError:
     return value
 
 
-def wrapper(text: str, named: Collection[str]) -> tuple[dict[str, list[Any]], Row] | None:
+class _Cursor:
+    """A place in a JSON text, of which only the next stretch is held."""
+
+    def __init__(self, pieces: Iterator[str]) -> None:
+        self._pieces, self._text, self._position, self._is_whole = pieces, "", 0, False
+        self.line = 1
+
+    def _read_on(self) -> None:
+        # Keep the start of the line, if it is near, so that an error can name its column.
+        start = self._text.rfind("\n", max(self._position - 10_000, 0), self._position) + 1
+        start = start or self._position
+        piece = next(self._pieces, "")
+        self._text, self._position = self._text[start:] + piece, self._position - start
+        self._is_whole = not piece
+
+    def _move_to(self, position: int) -> None:
+        self.line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def next_character(self) -> str:
+        """Goes past any space. At the end of the text it is ""."""
+        while True:
+            space = _SPACE.match(self._text, self._position)
+            self._move_to(space.end() if space else self._position)
+            if self._position < len(self._text) or self._is_whole:
+                return self._text[self._position : self._position + 1]
+            self._read_on()
+
+    def take(self, *expected: str) -> str:
+        if (found := self.next_character()) not in expected:
+            wanted = " or ".join(map(repr, expected))
+            raise json.JSONDecodeError(f"Expecting {wanted}", self._text, self._position)
+        self._position += 1
+        return found
+
+    def peek(self, skip: int = 0) -> tuple[Any, int]:
+        """The value that starts `skip` characters on, and its length."""
+        self.next_character()
+        for ahead in (MAX_ROW_CHARS, MOST_HELD):
+            while len(self._text) - self._position <= ahead and not self._is_whole:
+                self._read_on()
+            space = _SPACE.match(self._text, self._position + skip)
+            try:
+                value, end = _DECODER.raw_decode(self._text, space.end() if space else 0)
+            except json.JSONDecodeError as error:
+                is_cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 20
+                if self._is_whole or not is_cut:
+                    raise
+            else:
+                return value, end - self._position
+        raise _TooLongError
+
+    def value(self) -> tuple[int, Any, int]:
+        """The line that the next value starts on, the value, and its length."""
+        value, size = self.peek()
+        line = self.line
+        self._move_to(self._position + size)
+        return line, value, size
+
+    def items(self) -> Iterator[tuple[int, Any, int]]:
+        """Each value of the array that comes next."""
+        self.take("[")
+        if self.next_character() == "]":
+            self.take("]")
+            return
+        yield self.value()
+        while self.take(",", "]") == ",":
+            yield self.value()
+
+    def line_of(self, error: Exception) -> int:
+        return self.line + self._text.count("\n", self._position, getattr(error, "pos", 0))
+
+
+def _only_object(cursor: _Cursor) -> Row | None:
+    """Only a list of rows may be longer than a row."""
+    members: list[tuple[str, Any]] = []
+    cursor.take("{")
+    while not members or cursor.take(",", "}") == ",":
+        key, value = cursor.value()[1], None
+        cursor.take(":")
+        if not isinstance(key, str):
+            return None
+        if cursor.next_character() == "[":
+            with suppress(json.JSONDecodeError):  # an empty list has no first item
+                value = [cursor.peek(skip=1)[0]]
+        is_rows = _holds_rows(plain_key(key), value)
+        value = [item for _, item, _ in cursor.items()] if is_rows else cursor.value()[1]
+        members.append((key, value))
+    return None if cursor.next_character() else _object(members)
+
+
+def wrapper(text: TextFile, named: Collection[str]) -> tuple[dict[str, list[Any]], Row] | None:
     """If the text is one object around lists of rows: those lists, and its other keys."""
-    if not re.match(r"\s*\{", text):
-        return None
     try:
-        whole = _DECODER.decode(text)  # of JSON Lines, this reads only the first
-    except (ValueError, RecursionError):
+        whole = _only_object(_Cursor(text.ahead())) if re.match(r"\s*\{", text.start) else None
+    except UserError:
+        raise
+    except (ValueError, RecursionError):  # it is then read as rows, which names the fault
+        return None
+    if whole is None:
         return None
     lists = {key: value for key, value in whole.items() if _holds_rows(plain_key(key), value)}
     rest = {key: value for key, value in whole.items() if key not in lists}
@@ -120,15 +207,17 @@ def _holds_rows(key: str, value: Any) -> bool:
     return bool(first) and not is_turn and (not recognised([key]) or recognised(first) > 0)
 
 
-def json_rows(path: Path, text: str) -> Rows:
-    if re.match(r'\s*(\[|\{\s*\n|\{\s*"[^"\n]*"\s*:\s*\[\s*\n)', text):
-        return _document_rows(path, text)
+def json_rows(text: TextFile) -> Rows:
+    if re.match(r'\s*(\[|\{\s*\n|\{\s*"[^"\n]*"\s*:\s*\[\s*\n)', text.start):
+        return _document_rows(text)
     return _line_rows(text)
 
 
 def _fault(error: ValueError | RecursionError) -> str:
     if isinstance(error, RecursionError):
         return TOO_DEEP
+    if isinstance(error, _TooLongError):
+        return TOO_LONG
     if not isinstance(error, json.JSONDecodeError):
         return "a number has too many digits. Put it in quotes"
     before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
@@ -142,9 +231,8 @@ def _fault(error: ValueError | RecursionError) -> str:
     return f"not valid JSON ({detail} at column {error.colno}). Check its quotes and brackets"
 
 
-def _line_rows(text: str) -> Rows:
-    # Not splitlines(), which also breaks at a U+2028 inside a string.
-    for number, line in enumerate(text.split("\n"), start=1):
+def _line_rows(text: TextFile) -> Rows:
+    for number, line in enumerate(text.lines(), start=1):
         if len(line) > MAX_ROW_CHARS:
             yield number, RowError(TOO_LONG)
         elif line := line.lstrip("\ufeff").strip():  # files joined with `cat` keep their marks
@@ -154,35 +242,15 @@ def _line_rows(text: str) -> Rows:
                 yield number, RowError(_fault(error))
 
 
-def _document_rows(path: Path, text: str) -> Rows:
+def _document_rows(text: TextFile) -> Rows:
     """Rows of arrays, or indented objects in a row. Broken syntax hides where a row ends, so it
     stops the reading."""
-    position, line = 0, 1
-
-    def move_to(target: int) -> str:
-        """Go to the first character from `target` on that is not a space, and return it."""
-        nonlocal position, line
-        space = _SPACE.match(text, target)
-        target = space.end() if space else target
-        line += text.count("\n", position, target)
-        position = target
-        return text[position : position + 1]
-
+    cursor = _Cursor(text.pieces())
     try:
-        while first := move_to(position):
-            in_array = first == "["
-            more = not in_array or move_to(position + 1) != "]"
-            while more:
-                value, end = _DECODER.raw_decode(text, position)
-                yield line, _checked(value, end - position)
-                following = move_to(end)
-                if in_array and following not in (",", "]"):
-                    raise json.JSONDecodeError("Expecting ',' or ']'", text, position)
-                more = in_array and following == ","
-                if more:
-                    move_to(position + 1)
-            if in_array:
-                move_to(position + 1)
+        while first := cursor.next_character():
+            for line, value, size in cursor.items() if first == "[" else [cursor.value()]:
+                yield line, _checked(value, size)
+    except UserError:
+        raise
     except (ValueError, RecursionError) as error:
-        where = getattr(error, "lineno", line)
-        raise UserError(f"{path}, line {where}: {_fault(error)}.") from None
+        raise UserError(f"{text.path}, line {cursor.line_of(error)}: {_fault(error)}.") from None

@@ -3,14 +3,16 @@
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from support.errors import RowError
-from support.rows.fields import as_ids, as_reply, as_text, is_blank
+from support.rows.fields import as_ids, as_reply, as_text, is_blank, is_plain_text
 from support.rows.files import Row, with_plain_keys
 from support.rows.markers import check_markers
-from support.rows.meanings import Leftovers, truth
+from support.rows.meanings import Leftovers, truth, unclear_label
 from support.rows.names import (
+    ANSWER,
     CHOSEN,
     CONTEXT,
     QUESTION,
@@ -24,9 +26,9 @@ from support.rows.names import (
     spellings,
 )
 from support.rows.records import Prompt, Record, Turn, ask, tidy
-from support.rows.sides import joined, part_texts
+from support.rows.sides import joined, may_be_chance, part_texts
 from support.rows.token_rows import token_record
-from support.rows.tools import tool_definitions
+from support.rows.tools import as_json, tool_definitions
 from support.rows.turns import (
     as_turns,
     is_transcript,
@@ -35,21 +37,30 @@ from support.rows.turns import (
     transcript_turns,
     unpacked,
 )
+from support.rows.values import readable
 
 _FORMATTED = re.compile(r"### Instruction:\n(.*)\n\n### Response:\n", re.DOTALL)
 _ANSWER = REPLY + spellings("reward_model")  # where no reply is needed
-_PREAMBLE = frozenset((*SYSTEM, *TOOLS, "context", "history"))
+_PREAMBLE = frozenset((*SYSTEM, *TOOLS, "context", "history", "instructions"))
 _REPLY_LIKE = re.compile("response|answer|output|completion|reply")
+NO_PROMPT = (
+    'the pair has no prompt. Add a "prompt". If the words that both sides open with are the '
+    'prompt, add "verbatim": true'
+)
 
 
 @dataclass(frozen=True)
 class Columns:
     """Fields named by the user, as plain keys. They win over every recognised name."""
 
-    prompt: str | None = None
+    prompt: tuple[str, ...] = ()  # their texts are joined in this order
     response: str | None = None
     chosen: str | None = None
     rejected: str | None = None
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return (*self.prompt, *filter(None, (self.response, self.chosen, self.rejected)))
 
 
 class UnknownLayoutError(RowError):
@@ -72,13 +83,18 @@ class RowReader:
         self.rest = Leftovers(ignored)
         self.row = self._whole = self.rest.without_ignored(row)
         self.columns, self._needs_reply = columns, needs_reply
-        self._claimed = tuple(filter(None, vars(columns).values()))
+        self._claimed, self._named_prompt = columns.names, next(iter(columns.prompt), None)
         self._reads_reply = True
         self.used: list[str] = []
         self.dropped_turns = False
         self.is_completion = False  # a prompt that gets a template only on a chat model
         self.templated: tuple[Turn, ...] = ()  # that prompt as turns, for when it does get one
         self.lacks_instruction = False
+        self.question = ""  # the key of a prompt that is text, and that no flag named
+        self.label: str | None = None  # the key of a label that may be a class or a verdict
+        self.opens_alike = False  # a pair whose prompt is only what its sides share
+        self.states_prompt = False  # a pair that has one of its own
+        self.answer: Any = None  # for a reward, if it is not the reply's text
         self.switched_off = ""  # the key that says not to learn this row
         for name in self._claimed:
             if name not in row and (needs_reply or name != columns.response):
@@ -87,13 +103,38 @@ class RowReader:
     def records(self) -> list[Record]:
         records = self._read()
         if self.row.keys() - self.used:
-            row = self.row
+            row, label = self.row, unclear_label(self.row, self.used)
             if records[0].kind == "text" and not isinstance(row.get("label", True), bool):
-                self.rest.unused.append("label")  # the class of a text
-                row = {key: value for key, value in row.items() if key != "label"}
+                label = "label"  # the class of a text
+                self.rest.unused.append(label)
+            else:
+                self.label = label
+            if label:
+                row = {key: value for key, value in row.items() if key != label}
+            if len(records) == 1 and records[0].kind == "reply":
+                self._read_answer(records[0].reply)
             switches = self.rest.switches(row, self.used)
             self.switched_off = next((key for key, on in switches.items() if not on), "")
         return records
+
+    def _read_answer(self, reply: str) -> None:
+        """Beside a worked reply, the row may have the result alone."""
+        name = self._find(ANSWER)
+        if not name or any(key in self.used for key in ANSWER):
+            return
+        value = self.row[name]
+        if name in spellings("reward_model"):
+            value = with_plain_keys(value).get("ground_truth") if isinstance(value, dict) else None
+        if type(value) in (list, dict):
+            text = as_json(value, name)
+        elif is_blank(value):
+            return
+        else:
+            value = text = as_text(value, name)
+        # A flag may have named the result, of a row whose "answer" is the worked one.
+        if not self.columns.response or len(text) < len(reply):
+            self._take(name)
+            self.answer = value
 
     def prompts(self) -> list[Prompt]:
         """What the row asks, whatever it says of its reply."""
@@ -124,6 +165,9 @@ class RowReader:
         if not columns.response and (sides := self._sides()):
             return [self._pair(sides)]
         reply = columns.response or self._find(REPLY if self._needs_reply else _ANSWER)
+        if reply == "answer" and not columns.response:
+            worked = (key for key in ("completion", "solution") if is_plain_text(row.get(key)))
+            reply = self._find(tuple(worked)) or reply
         if not (columns.prompt or columns.response):
             if "input_ids" in row:
                 return [token_record(row, self.used)]
@@ -134,7 +178,7 @@ class RowReader:
                 return self._instances()
             if "segments" in row and not reply and "text" not in row:
                 return [self._segments()]
-        question = columns.prompt or self._find(QUESTION)
+        question = self._named_prompt or self._find(QUESTION)
         if question and reply:
             return [self._single(question, reply)]
         if name := self._other_conversation(question, reply):
@@ -156,7 +200,7 @@ class RowReader:
     def _take(self, name: str) -> Any:
         if name not in self.used:
             self.used.append(name)
-        return self.row.get(name)
+        return readable(self.row.get(name))
 
     def _is_verbatim(self) -> bool:
         return "verbatim" in self.row and bool(truth(self._take("verbatim")))
@@ -202,7 +246,10 @@ class RowReader:
             return ()
         names = [name for name in TOOLS if self._find((name,))]
         turns = [turn for name in names for turn in tool_definitions(self._take(name), name)]
-        if system := "\n\n".join(self._extras(SYSTEM + (("context",) if with_context else ()))):
+        names = [*SYSTEM, *["context"] * with_context]
+        if any(looks_like_turns(self.row.get(key)) for key in ("input", "output")):
+            names.append("instructions")  # the system prompt in OpenAI's Responses
+        if system := "\n\n".join(self._extras(tuple(names))):
             turns.append(Turn("system", system))
         if self._find(("history",)) and not is_blank(history := self._take("history")):
             if looks_like_turns(unpacked(history, "history")):
@@ -218,8 +265,12 @@ class RowReader:
 
     def _prompt(self, name: str, verbatim: bool = False) -> Prompt:
         value = unpacked(self._take(name), name)
+        if len(self.columns.prompt) > 1:
+            filled = [key for key in self.columns.prompt if not is_blank(self._take(key))]
+            value = "\n\n".join(as_text(self.row[key], key).strip() for key in filled)
         if isinstance(value, (list, dict)) and value:
             return self._preamble(with_context=True) + self._turns(name)
+        self.question = "" if self.columns.prompt else name
         if verbatim:
             text = value if isinstance(value, str) and not value.strip() else as_text(value, name)
             before, text = self._preamble(), "\n\n".join([text, *self._extras(CONTEXT)])
@@ -260,6 +311,11 @@ class RowReader:
             value = self._first_answer(value)
         elif name in spellings("reward_model") and isinstance(value, dict):
             value = with_plain_keys(value).get("ground_truth")
+        is_answer = name in ANSWER or name == self.columns.response
+        if is_answer and type(value) in (list, dict) and not looks_like_turns(value):
+            if self._needs_reply:
+                self.rest.notes.append(f'"{name}" is a list or an object, and is learned as JSON')
+            self.answer, value = value, as_json(value, name)
         if not self._needs_reply and is_blank(value):
             return Record(prompt, "")
         is_a_turn = isinstance(value, dict) and looks_like_turns(value)
@@ -372,11 +428,12 @@ class RowReader:
         values = [unpacked(self.row.get(name), name) for name in names]
         transcripts = all(is_transcript(value) for value in values)
         others = tuple(name for name in TURNS + QUESTION if name not in names)
-        given = self.columns.prompt or self._find(others)
+        given = self._named_prompt or self._find(others)
         if transcripts or (not given and all(isinstance(value, str) for value in values)):
             return self._pair_of_texts(names, transcripts)
 
         prompt: Prompt = ()
+        self.states_prompt = True
         (earlier, chosen), (other, rejected) = (self._side(name) for name in names)
         restated = any(turn.role == "user" for turn in earlier)  # the sides are whole conversations
         if given and not (restated and isinstance(unpacked(self.row.get(given), given), str)):
@@ -406,6 +463,9 @@ class RowReader:
         others = self.row.keys() - {*self.used, *SYSTEM, "context"}
         if any(isinstance(v := self.row[key], str) and " " in v.strip() for key in others):
             raise UnknownLayoutError('the pair has no "prompt", but has other text. Rename it')
+        self.opens_alike = not self._is_verbatim()
+        if self.opens_alike and (may_be_chance(prompt) or self._whole.keys() & set(QUESTION)):
+            raise RowError(NO_PROMPT)
         before = [turn.text for turn in self._preamble(with_context=True)]
         return Record("\n\n".join([*before, prompt]), chosen, rejected)
 

@@ -13,6 +13,7 @@ from support.console import excerpt
 from support.errors import RowError
 from support.rows.fields import is_blank
 from support.rows.files import Row
+from support.rows.values import readable
 
 _LEARN = "(loss|train|training|trainable|learn|learnable|supervised?)"
 # Matched against the whole key without its underscores. The first that fits decides.
@@ -50,10 +51,6 @@ _MEDIA_FILE = re.compile(r"\.(png|jpe?g|gif|webp|wav|mp[34]|flac)$", re.IGNORECA
 _AS_WEIGHT = 'Delete it, and put "weight": 0 on each turn or part that is not to be learned'
 
 
-class CategoryError(Exception):
-    """A row's "label" is a number such as 3, so the 0 of another row is no verdict."""
-
-
 @lru_cache(maxsize=4096)
 def _kind(key: str) -> str | None:
     joined = key.replace("_", "")
@@ -64,6 +61,23 @@ def truth(value: Any) -> bool | None:
     """A yes or a no, as JSON or a spreadsheet spells it."""
     word = _word(value)
     return True if word in _YES else False if word in _NO else None
+
+
+def verdict(label: Any) -> bool | None:
+    """Whether a label calls the reply good, if it can be read so at all."""
+    word = _word(label)
+    if word in ("yes", "no", "y", "n"):  # the answer of a yes-no task
+        return None
+    return word in _GOOD if word in _GOOD + _BAD else truth(label)
+
+
+def unclear_label(row: Row, used: Collection[str]) -> str | None:
+    """The key of a row's label, unless that is true or false, which is always a verdict."""
+    for key in ("label", "labels"):
+        if key in row and key not in used and not isinstance(row[key], list | dict):
+            is_clear = is_blank(readable(row[key])) or _word(row[key]) in ("true", "false")
+            return None if is_clear else key
+    return None
 
 
 def _word(value: Any) -> str:
@@ -100,7 +114,7 @@ class Leftovers:
             if key in ("file_name", "filename") and _MEDIA_FILE.search(str(value)):
                 kind = "media"
             if kind and not is_blank(value):
-                learns = _obeyed(kind, key, value, within)
+                learns = _obeyed(kind, key, readable(value), within)
                 if learns is not None:
                     found[key] = learns
                     continue
@@ -136,13 +150,7 @@ def _obeyed(kind: str, key: str, value: Any, within: str) -> bool | None:
             return None
         raise refusal(f"marks stretches of the text. {_AS_WEIGHT}")
     if kind == "verdict":
-        if key == "label" and word in ("yes", "no", "y", "n"):  # the answer of a yes-no task
-            return None
-        if word in _GOOD + _BAD:
-            return word in _GOOD
-        if said is None and key == "label" and not within and word.isdecimal():
-            raise CategoryError
-        return said
+        return verdict(value) if key == "label" or word in _GOOD + _BAD else said
     if said is None and (within or _NUMBER.fullmatch(word)):
         raise refusal(f"is {excerpt(str(value), 20)}, but text is learned or not. Make it 1 or 0")
     return None if said is None else said == (kind == "on")

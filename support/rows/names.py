@@ -13,6 +13,7 @@ def spellings(names: str) -> tuple[str, ...]:
 TURNS = spellings("messages conversations conversation contents")
 QUESTION = spellings("instruction question prompt query input problem input_text")
 REPLY = spellings("response output answer completion solution ground_truth answers output_text")
+ANSWER = spellings("answer ground_truth reward_model")  # what a reward compares a reply with
 CHOSEN = spellings("chosen preferred_output chosen_response")
 REJECTED = spellings("rejected non_preferred_output rejected_response")
 CONTEXT = spellings("input context passage")

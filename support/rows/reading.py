@@ -5,26 +5,29 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 
 from support.console import count, excerpt, say, warn
 from support.errors import RowError, UserError
 from support.rows.fields import as_text
 from support.rows.files import Row, with_plain_keys
-from support.rows.json_rows import with_numbers
-from support.rows.layouts import Columns, RowReader, UnknownLayoutError, text_passages
+from support.rows.layouts import NO_PROMPT, Columns, RowReader, UnknownLayoutError, text_passages
 from support.rows.markers import check_markers
-from support.rows.meanings import CategoryError, unseen_input
+from support.rows.meanings import unseen_input
 from support.rows.names import QUESTION, REPLY, plain_key
+from support.rows.questions import Labels, OtherText
 from support.rows.records import Prompt, Record, with_system
 from support.rows.sources import Part, open_parts
 from support.rows.split_keys import with_split_keys
+from support.rows.values import with_numbers
 from support.settings import DataSettings
 
 PROJECT = Path(__file__).resolve().parents[2]
 SHIPPED_DATA = PROJECT / "training_data.jsonl"
 SHIPPED_PAIRS = PROJECT / "preference_data.jsonl"
 FAULTS_SHOWN = 5
+MAX_FAULTS = 100_000  # the reading stops there, unless they are skipped and a tenth is good
 
 Source = Path | str | Sequence[Path | str]
 
@@ -101,13 +104,13 @@ def data_paths(source: Source) -> list[Path]:
 
 
 def _columns(settings: DataSettings) -> Columns:
-    names = (getattr(settings, f"{name}_column") for name in vars(Columns()))
-    return Columns(*(plain_key(name) if name else None for name in names))
+    names = (settings.response_column, settings.chosen_column, settings.rejected_column)
+    others = (plain_key(name) if name else None for name in names)
+    return Columns(tuple(map(plain_key, settings.prompt_column)), *others)
 
 
 def _parts(source: Source, settings: DataSettings, notes: list[str]) -> Iterator[Part]:
-    named = [name for name in vars(_columns(settings)).values() if name]
-    return open_parts(data_paths(source), named, notes)
+    return open_parts(data_paths(source), _columns(settings).names, notes)
 
 
 def first_keys(source: Source, settings: DataSettings) -> set[str]:
@@ -123,13 +126,15 @@ class _Reading:
     """One pass over the rows, which gathers their faults and notes."""
 
     def __init__(
-        self, source: Source, settings: DataSettings, needs_reply: bool, ignored: Sequence[str] = ()
+        self, source: Source, settings: DataSettings, needs_reply: bool, may_skip: bool = True
     ) -> None:
         self.file = DataFile(data_paths(source)[0], "")
         self.parts = _parts(source, settings, self.file.notes)
         self._settings, self._needs_reply = settings, needs_reply
         self._columns = _columns(settings)
-        self._ignored = frozenset(map(plain_key, (*settings.ignore_keys, *ignored)))
+        self._ignored = frozenset(map(plain_key, settings.ignore_keys))
+        self._may_skip = may_skip
+        self.labels, self._other_text = Labels(settings.label_is), OtherText()
         self._is_raw, self._has_template = (
             settings.template == "none",
             settings.template_completions,
@@ -140,6 +145,7 @@ class _Reading:
         self._unknown_rows = 0
         self.noted: Counter[str] = Counter()
         self._first: dict[str, str] = {}
+        self.left_out: set[int] = set()  # ids of records that later rows showed to be unfit
 
     def reader(self, row: Row | RowError) -> RowReader:
         self.file.rows += 1
@@ -170,6 +176,11 @@ class _Reading:
         has_own = isinstance(prompt, str) and any(t.role == "system" for t in reader.templated)
         return with_system(prompt, system) if system and not has_own else prompt
 
+    def count_other_text(self, reader: RowReader, place: str) -> None:
+        if reader.question and self._settings.other_text != "ignore":
+            unused = reader.row.keys() - {*reader.used, *self._columns.names}
+            self._other_text.count(reader.row, reader.question, unused, place)
+
     def note(self, text: str, place: str) -> None:
         self.noted[text] += 1
         self._first.setdefault(text, place)
@@ -183,15 +194,29 @@ class _Reading:
                 keys = with_plain_keys(row)
                 error = _unknown_layout(place, keys, self._columns, part, self._needs_reply)
                 self._unknown.append(error)
+        faults, rows = len(self.file.faults), self.file.rows
+        skips = self._settings.skip_bad_rows and self._may_skip and faults < 0.9 * rows
+        if faults >= MAX_FAULTS and not skips:
+            if self._unknown_rows > 0.9 * rows:
+                raise self._unknown[0]
+            summary = f"{faults:,} bad rows among its first {rows:,}, so the rest is not read"
+            raise _listed(f"{self.file.path} has {summary}. Mend them.", self.file.faults)
 
-    def finish(self, usable: bool, may_skip: bool) -> None:
-        file = self.file
+    def finish(self, usable: bool) -> None:
+        file, may_skip = self.file, self._may_skip
         if not file.rows:
             raise UserError(f"{file.path} has no rows. Add at least one.")
         if self._unknown_rows > len(file.faults) / 2 and not usable:
             raise UserError("\nNote: ".join([str(self._unknown[0]), *file.notes]))
         if file.faults and not (self._settings.skip_bad_rows and usable and may_skip):
             raise _bad_rows(file, usable, may_skip)
+        self._other_text.ask()
+        file.unread_keys |= self.labels.keys
+        for records, place, key in self.labels.marked_bad():
+            self.left_out.update(map(id, records))
+            file.unread_keys.discard(key)
+            self.note(_switched_off(key), place)
+        file.records = [record for record in file.records if id(record) not in self.left_out]
         file.notes += [
             f"in {count(rows, 'row')} (first: {self._first[text]}) {text}."
             for text, rows in self.noted.items()
@@ -203,10 +228,7 @@ def read_data_file(
 ) -> DataFile:
     """Without `needs_reply`, a row may be a prompt alone. Its reply is then ""."""
     settings = settings or DataSettings()
-    try:
-        file = _read_all(_Reading(path, settings, needs_reply))
-    except CategoryError:
-        file = _read_all(_Reading(path, settings, needs_reply, ignored=["label"]))
+    file = _read_all(_Reading(path, settings, needs_reply))
     if not needs_reply and len({bool(r.reply or r.ids) for r in file.records}) > 1:
         # Every step must see the same rows in a file that SFT can read, faults and all.
         with suppress(UserError):
@@ -220,8 +242,8 @@ def _read_all(reading: _Reading) -> DataFile:
     layouts: Counter[tuple[str, ...]] = Counter()
     for part in reading.parts:
         file.files.append(part.path)
-        fingerprints.append(part.fingerprint)
         _read_text(part, reading) if part.text else _read_rows(part, reading, layouts)
+        fingerprints.append(part.tally.digest.hexdigest())
 
     for (name, *used), rows in layouts.items():
         name = name or next((name for key, name in _LAYOUT_NAMES.items() if key in used), "columns")
@@ -230,7 +252,7 @@ def _read_all(reading: _Reading) -> DataFile:
     if not instructed or reading.noted[_NO_INSTRUCTION] == layouts.total():
         del reading.noted[_NO_INSTRUCTION]
     file.unread_keys.discard("default_system")
-    reading.finish(usable=bool(file.records), may_skip=True)
+    reading.finish(usable=bool(file.records))
     if not file.records:
         raise UserError(f"{file.path} leaves nothing to learn: {' '.join(file.notes)}")
     together = hashlib.sha256("".join(fingerprints).encode()).hexdigest()
@@ -253,8 +275,22 @@ def _read_text(part: Part, reading: _Reading) -> None:
         )
 
 
+@lru_cache(maxsize=1024)
+def _shared_names(keys: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(map(plain_key, keys))
+
+
+def _switched_off(key: str) -> str:
+    return (
+        f'"{key}" says not to learn the reply, so the row is left out. If it means something '
+        f"else, pass --ignore-keys {key}"
+    )
+
+
 def _read_rows(part: Part, reading: _Reading, layouts: Counter[tuple[str, ...]]) -> None:
     file, origin = reading.file, f"{part.path}, {part.unit}"
+    opening_alike: list[Record] = []
+    states_prompts = False
     for line, row in part.rows:
         try:
             reader = reading.reader(row)
@@ -266,30 +302,39 @@ def _read_rows(part: Part, reading: _Reading, layouts: Counter[tuple[str, ...]])
         except RowError as fault:
             reading.fail(part, line, row, fault)
             continue
-        notes, first = reader.rest.notes, records[0]
+        notes, first, place = reader.rest.notes, records[0], f"{part.path.name}, {part.unit} {line}"
         if key := reader.switched_off:
-            notes = [
-                f'"{key}" says not to learn the reply, so the row is left out. If it means '
-                f"something else, pass --ignore-keys {key}"
-            ]
-        else:
-            file.records += [
+            notes = [_switched_off(key)]
+        elif isinstance(row, dict):
+            cells = (_shared_names(tuple(row)), *row.values())
+            records = [
                 Record(
                     *(prompt, r.reply, r.rejected, r.kind, r.ends, r.ids, line, origin),
                     bare_prompt=reading.bare_prompt(r.prompt, reader),
+                    cells=cells,
+                    given_answer=r.reply if reader.answer is None else reader.answer,
                 )
                 for prompt, r in zip(prompts, records, strict=True)
             ]
+            file.records += records
+            reading.count_other_text(reader, place)
+            if key := reader.label or "":
+                reading.labels.count(key, reader.row[key], records, place)
+            opening_alike += records * reader.opens_alike
+            states_prompts |= reader.states_prompt
         if reader.lacks_instruction:
             notes.append(_NO_INSTRUCTION)
         for note in dict.fromkeys(notes):
-            reading.note(note, f"{part.path.name}, {part.unit} {line}")
+            reading.note(note, place)
         name = "prompts alone" if first.kind == "reply" and not first.reply else ""
         if first.rejected is not None and "preferred_output" not in reader.used:
             name = "preference pairs"
         layouts[name, *reader.used] += 1
         file.unread_keys.update(reader.rest.unused)
         file.dropped_turns += reader.dropped_turns
+    for record in opening_alike if states_prompts else ():  # then these have lost theirs
+        reading.left_out.add(id(record))
+        reading.fail(part, record.line, {}, RowError(NO_PROMPT))
 
 
 def read_prompts(path: Source, settings: DataSettings | None = None) -> list[tuple[Row, Prompt]]:
@@ -297,7 +342,7 @@ def read_prompts(path: Source, settings: DataSettings | None = None) -> list[tup
 
     A plain text has one prompt to a line.
     """
-    reading = _Reading(path, settings or DataSettings(), needs_reply=False)
+    reading = _Reading(path, settings or DataSettings(), needs_reply=False, may_skip=False)
     found: list[tuple[Row, Prompt]] = []
     for part in reading.parts:
         lines = enumerate(part.text.split("\n"), start=1)
@@ -309,10 +354,11 @@ def read_prompts(path: Source, settings: DataSettings | None = None) -> list[tup
             except RowError as fault:
                 reading.fail(part, line, row, fault)
                 continue
+            place = f"{part.path.name}, {part.unit} {line}"
+            reading.count_other_text(reader, place)
             for key in unseen_input(reader.row, reader.row.keys() - reader.used):
-                place = f"{part.path.name}, {part.unit} {line}"
                 reading.note(f'"{key}" is not shown to the model', place)
-    reading.finish(usable=bool(found), may_skip=False)
+    reading.finish(usable=bool(found))
     for note in reading.file.notes:
         warn(note)
     return found
@@ -328,7 +374,7 @@ def _unknown_layout(
                 f'{place}: "{excerpt(key)}" holds a list. If those are rows, write each on a line '
                 'of its own. If they are turns, give each a "role" and a "content".'
             )
-    absent = [name for name in vars(columns).values() if name and name not in keys]
+    absent = [name for name in columns.names if name not in keys]
     problem = f'there is no "{absent[0]}"' if absent else "the layout is not recognised"
     if not absent and needs_reply and (columns.prompt or keys.keys() & set(QUESTION)):
         problem = "the rows have a prompt, but this step needs a reply too, and no key holds one"
@@ -350,8 +396,12 @@ def _bad_rows(file: DataFile, usable: bool, may_skip: bool) -> UserError:
     if len(file.faults) == 1:
         return UserError(file.faults[0] + skip)
     remedy = f"Mend them{skip}" if usable else "No row can be used."
-    lines = [f"{file.path} has {len(file.faults):,} bad rows of {file.rows:,}. {remedy}"]
-    lines += [f"  {fault}." for fault in file.faults[:FAULTS_SHOWN]]
-    if len(file.faults) > FAULTS_SHOWN:
-        lines.append(f"  ... and {len(file.faults) - FAULTS_SHOWN:,} more.")
+    summary = f"{file.path} has {len(file.faults):,} bad rows of {file.rows:,}. {remedy}"
+    return _listed(summary, file.faults)
+
+
+def _listed(summary: str, faults: list[str]) -> UserError:
+    lines = [summary, *(f"  {fault}." for fault in faults[:FAULTS_SHOWN])]
+    if len(faults) > FAULTS_SHOWN:
+        lines.append(f"  ... and {len(faults) - FAULTS_SHOWN:,} more.")
     return UserError("\n".join(lines))

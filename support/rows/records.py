@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from support.rows.values import Unreadable, with_numbers
+
 IGNORE = -100  # the label of a position where nothing is learned
 
 # Not in the shipped data, so replies to them show what a model does with new questions.
@@ -93,11 +95,31 @@ class Record:
     key_system: bool = field(default=False, compare=False)  # and perhaps its system prompt
     whole_prompt: Prompt = field(default=(), compare=False)  # if `prompt` is not as it was read
     bare_prompt: Prompt = field(default=(), compare=False)  # of a completion that got the template
+    # Its row's plain keys, which many rows share, and then their values. See `columns`.
+    cells: tuple[Any, ...] = field(default=((),), compare=False, repr=False)
+    given_answer: Any = field(default=None, compare=False, repr=False)  # see `answer`
     _keys: tuple[str, ...] = field(default=(), init=False, compare=False, repr=False)
 
     def place(self, path: Path | str) -> str:
         """Where a message should send the user."""
         return f"{self.origin or f'{path}, line'} {self.line}"
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """A copy of its row, by plain key. Numbers, lists and objects are as the file has them."""
+        names, *values = self.cells
+        row = zip(names, values, strict=True)
+        return {name: with_numbers(each) for name, each in row if not isinstance(each, Unreadable)}
+
+    @property
+    def answer(self) -> str | list[Any] | dict[str, Any]:
+        """What a reward compares a reply with: the row's "answer", or else its reply."""
+        return self.reply if self.given_answer is None else with_numbers(self.given_answer)
+
+    @property
+    def answer_text(self) -> str:
+        answer = self.answer
+        return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
 
     @property
     def first_learned(self) -> int:

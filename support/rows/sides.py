@@ -23,6 +23,12 @@ def joined(given: tuple[Turn, ...], earlier: tuple[Turn, ...], chosen: str) -> t
     return tools + system + (earlier if earlier[: len(rest)] == rest else rest + earlier)
 
 
+def may_be_chance(opening: str) -> bool:
+    """Any two replies may begin with "A" or "It is"."""
+    is_short = len(opening.split()) < 3 and len(opening) < 20
+    return is_short and not opening.endswith(("\n", ":", "?", "="))
+
+
 def part_texts(chosen: str, rejected: str, transcripts: bool) -> tuple[Prompt, str, str]:
     """Split two texts into the prompt that they both start with and two replies."""
     shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (these are not paths)

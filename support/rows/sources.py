@@ -4,7 +4,6 @@ NAME:SPLIT chooses among the splits of a folder or a data set, the sheets of a w
 lists of a JSON object.
 """
 
-import hashlib
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -13,11 +12,13 @@ from pathlib import Path
 
 from support.console import excerpt
 from support.errors import UserError
-from support.rows.arrow_rows import data_set_rows, is_data_set, parquet_rows
-from support.rows.files import Rows, check_size, file_type, is_table, read_text
+from support.rows.arrow_rows import parquet_rows
+from support.rows.data_sets import data_set_rows, is_data_set
+from support.rows.files import Rows, Tally, TextFile, check_size, file_type, is_table
 from support.rows.json_rows import held_row, json_rows, wrapper
 from support.rows.names import SYSTEM, plain_key
-from support.rows.tables import open_sheets, sheet_rows, table_rows
+from support.rows.tables import table_rows
+from support.rows.workbooks import Workbook
 
 ROW_TYPES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".xlsx")
 
@@ -34,8 +35,7 @@ _ABOUT_THE_DATA = re.compile(r"(dataset_infos?|readme|licen[cs]e|requirements)\.
 class Part:
     path: Path
     rows: Rows
-    fingerprint: str
-    size: int
+    tally: Tally  # complete once the rows have been read
     unit: str = "line"  # what the rows' numbers count
     is_table: bool = False
     text: str = ""  # of a plain text, which has no rows
@@ -44,7 +44,7 @@ class Part:
 def _located(path: Path) -> tuple[Path, list[str]]:
     if path.exists():
         return path, []
-    name, *choices = path.name.split(":")
+    name, *choices = re.split(r":(?![^\[]*\])", path.name)  # but not the one in train[:100]
     return path.parent / name, choices
 
 
@@ -73,13 +73,14 @@ def open_parts(paths: Sequence[Path], named: Collection[str], notes: list[str]) 
     """`named` are the columns that flags name, and `notes` receives what the user should know."""
     if len(set(map(full_path, paths))) < len(paths):
         raise UserError("--data names the same file twice. Give it once.")
-    size = 0
+    whole, size = paths[0] if len(paths) == 1 else Path("--data"), 0
+    check_size(whole, sum(path.stat().st_size for path in paths if path.is_file()))
     for path in paths:
         if len(paths) > 1 and _split_of(path.name) == "test":
             notes.append(f"{path.name} is named like a test set, but is read with the rest.")
         for part in _parts_of(path, named, notes):
-            check_size(paths[0] if len(paths) == 1 else Path("--data"), size := size + part.size)
             yield part
+            check_size(whole, size := size + part.tally.size)
 
 
 def _parts_of(path: Path, named: Collection[str], notes: list[str]) -> Iterator[Part]:
@@ -87,7 +88,11 @@ def _parts_of(path: Path, named: Collection[str], notes: list[str]) -> Iterator[
     split = choices[-1] if choices else None
     if _is_on_hub(path) or (name.is_dir() and is_data_set(name)):
         config = choices[0] if len(choices) > 1 else None
-        yield _stored(path, data_set_rows(name, config, split or "train"))
+
+        def read_text(file: Path, table: bool, field: str | None) -> Rows:
+            return _open_text(TextFile(file), table, field, named, notes).rows
+
+        yield _stored(path, data_set_rows(name, config, split or "", read_text))
     elif name.is_dir():
         for file in _files_in(name, split, notes):
             yield _open_file(file, None, named, notes)
@@ -156,11 +161,25 @@ def _one_of(path: Path, names: list[str], split: str | None, notes: list[str]) -
 
 def _open_file(path: Path, split: str | None, named: Collection[str], notes: list[str]) -> Part:
     if path.suffix.lower() == ".xlsx":
-        sheets = open_sheets(path, named)
-        sheet = sheets[_one_of(path, list(sheets), split, notes)]
-        return _stored(path, sheet_rows(path, sheet, named, notes), is_table=True)
-    text = "" if path.suffix.lower() == ".parquet" else read_text(path)
-    table = is_table(path, text)
+        book = Workbook(path)
+        sheet = _one_of(path, book.sheet_names(named), split, notes)
+        return _stored(path, book.rows(sheet, named, notes), is_table=True)
+    if path.suffix.lower() == ".parquet":
+        _refuse_split(path, split)
+        return _stored(path, parquet_rows(path))
+    text = TextFile(path)
+    return _open_text(text, is_table(path, text.start), split, named, notes)
+
+
+def _refuse_split(path: Path, split: str | None) -> None:
+    if split:
+        raise UserError(f'{path} has no splits. Leave out ":{split}".')
+
+
+def _open_text(
+    text: TextFile, table: bool, split: str | None, named: Collection[str], notes: list[str]
+) -> Part:
+    path = text.path
     if not table and (wrapped := wrapper(text, named)):
         lists, rest = wrapped
         shared = {key: rest.pop(key) for key in list(rest) if plain_key(key) in SYSTEM}
@@ -169,25 +188,22 @@ def _open_file(path: Path, split: str | None, named: Collection[str], notes: lis
         rows = lists[_one_of(path, list(lists), split, notes)]
         held = (held_row(shared | row if shared and type(row) is dict else row) for row in rows)
         return _stored(path, enumerate(held, start=1))
-    if split:
-        raise UserError(f'{path} has no splits. Leave out ":{split}".')
-    if not text:
-        return _stored(path, parquet_rows(path))
-    fingerprint = hashlib.sha256(text.encode()).hexdigest()
+    _refuse_split(path, split)
     if table:
-        rows_of_table = table_rows(path, text, named, notes)
-        return Part(path, rows_of_table, fingerprint, len(text), is_table=True)
-    if file_type(path) == ".txt" and not re.match(r'\s*+\[?\s*\{\s*"', text):
-        return Part(path, iter(()), fingerprint, len(text), text=text)
-    return Part(path, json_rows(path, text), fingerprint, len(text))
+        return Part(path, table_rows(text, named, notes), text.tally, is_table=True)
+    if file_type(path) == ".txt" and not re.match(r'\s*+\[?\s*\{\s*"', text.start):
+        return Part(path, iter(()), text.tally, text="".join(text.pieces()))
+    return Part(path, json_rows(text), text.tally)
 
 
 def _stored(path: Path, rows: Rows, is_table: bool = False) -> Part:
     """Rows that are no lines of a text. Saving the same rows again keeps their fingerprint."""
-    digest, size, kept = hashlib.sha256(), 0, []
-    for numbered in rows:
-        text = json.dumps(numbered[1], default=str, ensure_ascii=False)
-        check_size(path, size := size + len(text))
-        digest.update(text.encode(errors="surrogatepass"))
-        kept.append(numbered)
-    return Part(path, iter(kept), digest.hexdigest(), size, "row", is_table)
+    tally = Tally()
+
+    def tallied() -> Rows:
+        for number, row in rows:
+            text = json.dumps(row, default=str, ensure_ascii=False)
+            tally.add(path, text.encode(errors="surrogatepass"))
+            yield number, row
+
+    return Part(path, tallied(), tally, "row", is_table)

@@ -6,14 +6,16 @@ from typing import Any
 from support.errors import RowError
 from support.rows.fields import as_text, is_blank
 from support.rows.files import Row, with_plain_keys
-from support.rows.json_rows import parsed, with_numbers
+from support.rows.json_rows import parsed
 from support.rows.meanings import Leftovers
 from support.rows.names import TOOLS, spellings
 from support.rows.records import Turn
+from support.rows.values import with_numbers
 
 CALL_ID = spellings("id tool_call_id tool_use_id call_id")
 _ARGUMENTS = spellings("arguments args input parameters")
 _WRAPPERS = spellings("tools function_declarations tool_spec")
+_PART_TYPES = ("text", "image", "image_url", "document", "input_text", "input_image", "input_file")
 
 
 def as_json(value: Any, name: str) -> str:
@@ -93,8 +95,7 @@ def result_text(value: Any, name: str) -> str:
 def _is_part(value: Any) -> bool:
     if not isinstance(value, dict):
         return False
-    is_typed = value.get("type") in ("text", "image", "image_url", "document")
-    return is_typed or list(value) in (["text"], ["json"], ["image"])
+    return value.get("type") in _PART_TYPES or list(value) in (["text"], ["json"], ["image"])
 
 
 def _content(part: Row, name: str) -> Any:

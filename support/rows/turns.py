@@ -13,6 +13,7 @@ from support.rows.json_rows import parsed
 from support.rows.meanings import Leftovers
 from support.rows.names import REASONING, SPEAKER, TOOLS, plain_key, spellings
 from support.rows.records import Turn
+from support.rows.responses import as_message, is_hidden_reasoning, is_item
 from support.rows.tools import CALL_ID, as_json, result_text, tool_calls, tool_definitions
 
 _CALLS = spellings("tool_calls tool_call function_call function_calls tool_use")
@@ -28,7 +29,11 @@ _ROLES = {
 _CONTENT = ("content", "value", "text", "parts", "message")
 _TEXT = ("text", "value", "content")
 _TEXT_TYPES = ("", "text", "input_text", "output_text")
-_JSON_TURNS = re.compile(r"""\s*\[?\s*\{\s*(["'])(role|content|from|value)\1\s*:""")
+_JSON_TURNS = re.compile(
+    r"""\s*\[?\s*\{\s*(["'])((role|content|from|value)\1\s*:|type\1\s*:\s*\1message\1)"""
+)
+_THOUGHT = re.compile(r"\s*<think>.*?</think>", re.DOTALL)
+_TAGGED_CALL = "<tool_call>(.*?)</tool_call>"
 
 
 @dataclass(slots=True)
@@ -44,10 +49,14 @@ class _Message:
 def looks_like_turns(value: Any) -> bool:
     items = value if isinstance(value, list) else [value]
     return bool(items) and all(
-        isinstance(item, dict)
-        and len(item) > 1
-        and any(
-            plain_key(k) in SPEAKER and plain_key(str(v)[:40]) in _ROLES for k, v in item.items()
+        is_item(item)
+        or (
+            isinstance(item, dict)
+            and len(item) > 1
+            and any(
+                plain_key(k) in SPEAKER and plain_key(str(v)[:40]) in _ROLES
+                for k, v in item.items()
+            )
         )
         for item in items
     )
@@ -85,15 +94,31 @@ def as_turns(value: Any, name: str, rest: Leftovers | None = None) -> tuple[Turn
     messages: list[tuple[_Message, str]] = []
     for number, item in enumerate(chain.from_iterable(map(_apart, value)), 1):
         place = f"{name}, turn {number}"
-        for message in _read_message(item, place, rest, within):
+        for message in _read_message(as_message(item, place), place, rest, within):
             last = messages[-1][0] if messages else _Message("")
+            if _only_reasons(last) and message.role in ("assistant", "call"):
+                if last.muted and not message.muted:
+                    raise RowError(f'"{place}" has its reasoning switched off. Mark the whole turn')
+                message.reasoning[:0] = messages.pop()[0].reasoning
+                last = messages[-1][0] if messages else _Message("")
             last.continues &= message.role == "assistant"
             if message.role == "call" and (last.role, last.muted) == ("assistant", message.muted):
+                last.pieces[:0] = message.pieces  # its <think> block
                 last.details.setdefault("tool_calls", []).extend(message.details["tool_calls"])
+                last.reasoning += message.reasoning
             else:  # some tools give each call a turn of its own, after the text that it goes with
                 message.role = "assistant" if message.role == "call" else message.role
                 messages.append((message, place))
     return tools + tuple(turn for each in messages for turn in _finished(*each))
+
+
+def _only_reasons(message: _Message) -> bool:
+    """Some tools give the reasoning a turn of its own, before the text or the call."""
+    return (
+        message.role == "assistant"
+        and bool(message.reasoning)
+        and not (message.pieces or message.details)
+    )
 
 
 def _plain_turn(item: Any) -> Turn | None:
@@ -108,6 +133,8 @@ def _plain_turn(item: Any) -> Turn | None:
 
 def _apart(item: Any) -> list[Any]:
     """An exchange, such as {"human": ..., "assistant": ...}, as its two turns."""
+    if is_hidden_reasoning(item):
+        return []
     if not isinstance(item, dict) or "role" in item or "from" in item:
         return [item]
     said = {_ROLES.get(plain_key(key)): value for key, value in item.items()}
@@ -153,6 +180,9 @@ def _read_message(item: Any, name: str, rest: Leftovers, within: str) -> list[_M
     results: list[_Message] = []
     if message.role == "call":
         call = result_text(content, name) if isinstance(content, list) else content
+        if isinstance(call, str):
+            thought, call = _thought_and_call(call)
+            message.pieces += [(thought, message.muted)] * bool(thought)
         message.details["tool_calls"] = tool_calls(call, name, rest, f"{within}{what}.")
     elif isinstance(content, list) and content and (role != "tool" or _holds_results(content)):
         for part in content:
@@ -161,9 +191,17 @@ def _read_message(item: Any, name: str, rest: Leftovers, within: str) -> list[_M
         message.pieces.append((result_text(content, name), False))
     elif not is_blank(content):
         message.pieces.append((as_text(content, f"{name}, content"), message.muted))
-    elif role != "system" and "tool_calls" not in message.details:
+    elif role != "system" and not ("tool_calls" in message.details or message.reasoning):
         as_text(content, f"{name}, content")
     return results if results and not message.pieces else [*results, message]
+
+
+def _thought_and_call(text: str) -> tuple[str, str | list[str]]:
+    """A <think> block stays text, as it does in a reply. Calls may stand in Qwen's tags."""
+    thought = found[0] if (found := _THOUGHT.match(text)) else ""
+    call = text[len(thought) :]
+    is_tagged = re.fullmatch(rf"(?>\s*{_TAGGED_CALL})++\s*", call, re.DOTALL)
+    return thought.strip(), re.findall(_TAGGED_CALL, call, re.DOTALL) if is_tagged else call
 
 
 def _read_other_keys(
@@ -178,6 +216,9 @@ def _read_other_keys(
                 message.details["tool_calls"] = tool_calls(value, name, rest, f"{within}{key}.")
         message.continues = fields.get("prefix") is True
         message.role = "call" if fields.get("ipython") is True else "assistant"  # torchtune's
+    elif message.role == "call" and (key := _first(fields, REASONING)):
+        used.append(key)
+        message.reasoning += [] if is_blank(fields[key]) else [as_text(fields[key], name)]
     elif message.role == "tool":
         used += ["name", *CALL_ID]
         message.details = _about_result(fields)

@@ -59,6 +59,16 @@ SPELLINGS = {
             CHAT[3],
         ],
     },
+    "OpenAI's Responses": {
+        "tools": [{"type": "function", **WEATHER}],
+        "input": [{"type": "message", **user([{"type": "input_text", "text": "Cold?"}])}],
+        "output": [
+            {"type": "reasoning", "summary": [], "encrypted_content": "abc"},
+            {"type": "function_call", "id": "fc_1", "call_id": "c1", **AS_TEXT},
+            {"type": "function_call_output", "call_id": "c1", "output": "minus four"},
+            {"type": "message", **assistant([{"type": "output_text", "text": "Very."}])},
+        ],
+    },
     "Anthropic": {
         "tools": [
             {"name": "weather", "description": "Looks it up.", "input_schema": {"type": "object"}}
@@ -143,6 +153,55 @@ def test_reasoning_is_learned_as_the_template_writes_it(reply):
     assert learned == "Yes.<|im_end|><think>\nHm.\n</think>\n\nYes.<|im_end|>"
 
 
+REASONS = {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]}
+ITEM = {"type": "function_call", "call_id": "c1", **AS_TEXT}
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [{"from": "function_call", "value": f"<think>Hm.</think>\n{json.dumps(CALL)}"}],
+        [
+            {
+                "from": "function_call",
+                "value": f"<think>\nHm.\n</think>\n\n<tool_call>{json.dumps(CALL)}</tool_call>",
+            }
+        ],
+        [assistant("<think>Hm.</think>"), {"role": "tool_call", "content": json.dumps(CALL)}],
+        [assistant(None, reasoning="Hm."), {"role": "tool_call", "content": json.dumps(CALL)}],
+        [assistant([{"type": "thinking", "thinking": "Hm."}, USE])],
+        [REASONS, ITEM],
+        [{"type": "reasoning", "summary": ["In short."], "content": [{"text": "Hm."}]}, ITEM],
+    ],
+)
+def test_reasoning_before_a_call_is_learned_with_the_call(turns):
+    row = {"tools": TOOLS, "messages": [CHAT[0], *turns, *CHAT[2:]]}
+    ids, learned, tokenizer = through("qwen3", row)
+    chat = [CHAT[0], CHAT[1] | {"reasoning_content": "Hm."}, *CHAT[2:]]
+    assert ids == tokenizer.apply_chat_template(chat, tools=TOOLS, return_dict=False)
+    assert learned.startswith(f"<think>\nHm.\n</think>\n\n<tool_call>\n{json.dumps(CALL)}")
+
+
+def test_a_think_block_before_a_call_is_learned_under_a_template_with_no_place_for_reasoning():
+    call = {"from": "function_call", "value": f"<think>Hm.</think>\n{json.dumps(CALL)}"}
+    learned = through("qwen2_5", {"tools": TOOLS, "messages": [CHAT[0], call]})[1]
+    assert learned == f"<think>Hm.</think>\n<tool_call>\n{json.dumps(CALL)}\n</tool_call><|im_end|>"
+
+
+def test_responses_items_keep_their_instructions_and_join_parallel_calls():
+    row = {"instructions": "S", "input": "Q", "output": [REASONS, ITEM, ITEM | {"call_id": "c2"}]}
+    [record] = read_rows(row).records
+    assert record.prompt == (Turn("system", "S"), *ask("Q"))
+    reply = record.reply.turn.message()
+    assert reply["reasoning_content"] == "Hm."
+    assert [(c["id"], c["function"]) for c in reply["tool_calls"]] == [("c1", CALL), ("c2", CALL)]
+
+
+def test_an_item_that_is_no_function_call_is_named():
+    with pytest.raises(UserError, match="web_search_call"):
+        read_rows({"input": [user("Q"), {"type": "web_search_call", "id": "w"}, assistant("A")]})
+
+
 @pytest.mark.parametrize(("name", "note"), [("qwen3", "earlier turns"), ("qwen2_5", "no place")])
 def test_reasoning_that_the_template_leaves_out_gets_a_note(name, note, capsys):
     chat = [user("Q"), assistant("Yes.", reasoning_content="Hm."), user("Sure?"), assistant("Yes.")]
@@ -203,7 +262,7 @@ def test_a_test_file_is_scored_with_the_training_files_columns(tickets):
     assert summary["replies"][-1]["answer"] == "Sales"
 
 
-def test_an_explicit_template_is_applied_to_completions_and_remembered(tiny, capsys):
+def test_an_explicit_template_is_applied_to_completions_and_remembered(tiny):
     data = write_jsonl(Path("d.jsonl"), [{"prompt": "Q", "completion": "A"}])
     train_sft(data, "out", model=tiny, max_steps=1, val_fraction=0, template="instruction")
     assert load_data(DataSettings(), "out").train[0].prompt == ask("Q")
@@ -211,8 +270,8 @@ def test_an_explicit_template_is_applied_to_completions_and_remembered(tiny, cap
 
     chat_model = save_tiny("smol", tokenizer=published("smollm2"))
     mixed = write_jsonl(data, [{"prompt": "Q", "completion": "A"}, {"input": "Q", "output": "A"}])
-    assert load_data(DataSettings(data=mixed, val_fraction=0), chat_model).train[0].prompt == "Q"
-    assert "To apply it, pass --template model" in capsys.readouterr().out
+    data = load_data(DataSettings(data=mixed, val_fraction=0), chat_model)
+    assert data.train[0].prompt == ask("Q")
 
 
 def test_a_lone_prompt_is_written_as_the_model_was_trained(tiny, tickets):
@@ -256,7 +315,9 @@ def prompts():
 def test_prompts_alone_serve_dpo_grpo_and_evaluation_but_not_sft(prompts, tickets):
     flags = {"max_steps": 1, "max_new_tokens": 4}
     train_dpo(tickets, "dpo", prompts, pairs_from="temperature", **flags)
-    train_grpo(tickets, "grpo", prompts, group_size=2, **flags)
+    train_grpo(
+        tickets, "grpo", prompts, group_size=2, reward=lambda p, reply, a: len(reply), **flags
+    )
     assert read_metrics("dpo") and read_metrics("grpo")
     summary = evaluate_models(prompts, models=[tickets, "dpo"], max_new_tokens=4)
     figures = summary["models"]["dpo"]["figures"].keys()

@@ -68,7 +68,7 @@ def test_parts_stay_one_turn_wherever_they_are_switched_off(chatml):
 
 
 @pytest.mark.parametrize(
-    "verdict", [{"kto_tag": False}, {"Label": "FALSE"}, {"label": 0}, {"is_correct": False}]
+    "verdict", [{"kto_tag": False}, {"Label": "FALSE"}, {"kto_label": 0}, {"is_correct": False}]
 )
 def test_an_answer_that_is_marked_wrong_is_left_out_unless_the_key_is_ignored(verdict):
     file = read_rows(ROW | verdict, ROW)

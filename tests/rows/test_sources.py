@@ -3,6 +3,8 @@
 import gzip
 import json
 import re
+import zipfile
+from decimal import Decimal
 from pathlib import Path
 from unittest.mock import patch
 
@@ -181,7 +183,7 @@ def test_pretraining_reads_a_folder_of_texts_once_and_in_order(story):
     for name in "ab":
         Path(f"folder/{name}.txt").write_text(story.read_text())
     pretrain("folder", val_fraction=0)
-    [tokens] = Path("out").glob("tokens-*.bin")
+    [tokens] = Path("out.tokens").glob("*.bin")
     assert tokens.stat().st_size == 2 * (len(story.read_text()) + 1)  # a byte a token, and an end
 
 
@@ -220,6 +222,113 @@ def test_a_saved_data_set_is_read_by_split(datasets):
     splits = {name: datasets.Dataset.from_list(rows(name, 1)) for name in ("train", "test")}
     datasets.DatasetDict(splits).save_to_disk("set")
     assert (replies("set"), replies("set:test")) == (["train 0"], ["test 0"])
+
+
+TYPED = ["02134", "None", "N/A", "1.50", "true", "2024-01-05", "7"]
+
+
+def with_files(train, **options):
+    config = {"config_name": "main", "data_files": [{"split": "train", "path": train}], **options}
+    Path("set").mkdir(exist_ok=True)
+    Path("set/README.md").write_text(f"---\nconfigs: {json.dumps([config])}\n---\n")
+    return Path("set", train)
+
+
+@pytest.mark.parametrize("answers", [TYPED[:3], TYPED[3:4], TYPED[5:6], TYPED])
+@pytest.mark.parametrize("name", ["d.csv", "d.tsv", "d.csv.gz", "d.zip", "d.jsonl", "d.json"])
+def test_text_in_a_data_sets_files_stays_text(datasets, name, answers):
+    content, path = [{"question": "Q", "answer": each} for each in answers], with_files(name)
+    table = "".join(f"{q},{a}\n" for q, a in [content[0], *map(dict.values, content)])
+    if name == "d.zip":
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr("d.csv", table)
+    elif name == "d.csv.gz":
+        path.write_bytes(gzip.compress(table.encode()))
+    else:
+        lines = "\n".join(map(json.dumps, content))
+        texts = {".csv": table, ".tsv": table.replace(",", "\t"), ".json": json.dumps(content)}
+        path.write_text(texts.get(path.suffix, lines))
+    assert replies("set") == answers
+
+
+def test_what_a_card_says_about_its_files_is_obeyed(datasets):
+    with_files("d.csv", sep="|", column_names=["question", "answer"]).write_text("Q|02134\nQ|NA\n")
+    assert replies("set") == ["02134", "NA"]
+    with_files("d.json", field="b").write_text(json.dumps({"a": rows("a"), "b": rows("b", 1)}))
+    assert replies("set") == ["b 0"]
+    with_files("d.txt").write_text("007\nNone\n")
+    assert replies("set") == ["007", "None"]
+
+
+@pytest.mark.parametrize("name", ["saved", "d.parquet", "set"])
+def test_a_class_is_learned_by_its_name(datasets, name):
+    kind = datasets.ClassLabel(names=["ham", "spam"])
+    features = {"question": datasets.Value("string"), "label": kind, "tags": datasets.List(kind)}
+    content = [{"question": "Q", "label": n, "tags": [1, 0]} for n in (1, 0, -1)]
+    data = datasets.Dataset.from_list(content, datasets.Features(features))
+    data.save_to_disk("saved")
+    data.to_parquet("d.parquet")
+    write_jsonl(with_files("d.jsonl"), content)  # only its card has the names
+    card = Path("set/README.md")
+    about = json.dumps({"config_name": "main", "features": data.features._to_yaml_list()})
+    card.write_text(card.read_text().replace("---\n", f"---\ndataset_info: {about}\n", 1))
+    file = read_data_file(name, DataSettings(response_column="label", skip_bad_rows=True))
+    assert ([record.reply for record in file.records], len(file.faults)) == (["spam", "ham"], 1)
+    assert file.records[0].columns["tags"] == ["spam", "ham"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "values", "learned"),
+    [
+        ("float64", [3.0, None, 0.1, 1e22], ["3", "0.1", "1e+22"]),
+        ("float32", [0.1, 16.0, 2.675], ["0.1", "16", "2.675"]),
+        ("float16", [0.1], ["0.1"]),
+        ("int64", [2**62 + 1, None], [str(2**62 + 1)]),
+        ("decimal", [Decimal("0.00000010")], ["0.00000010"]),
+        ("list", [[0.1, 2.0]], ["[0.1, 2]"]),
+    ],
+)
+def test_a_number_in_parquet_has_the_digits_that_it_was_given(kind, values, learned):
+    pyarrow = pytest.importorskip("pyarrow")
+    kinds = {"decimal": pyarrow.decimal128(9, 8), "list": pyarrow.list_(pyarrow.float32())}
+    column = pyarrow.array(values, kinds.get(kind, kind))
+    table = pyarrow.table({"question": ["Q"] * len(values), "answer": column})
+    pytest.importorskip("pyarrow.parquet").write_table(table, "d.parquet")
+    assert replies("d.parquet", skip_bad_rows=True) == learned
+
+
+def test_bytes_are_no_answer():
+    with pytest.raises(UserError, match="not text"):
+        replies(save("d.parquet", [{"question": "Q", "answer": b"abc"}]))
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+@pytest.mark.parametrize("split", ["train[:2]", "train[3:5]", "train[-1:]", "train[:25%]+test"])
+def test_a_slice_of_a_split_is_what_the_library_gives(datasets, split, is_saved):
+    with_card(rows("a", 10), rows("b", 2))
+    location = str(Path("set").resolve())
+    datasets.load_dataset(location).save_to_disk("saved")
+    wanted = list(datasets.load_dataset(location, split=split)["answer"])
+    assert replies(f"saved:{split}" if is_saved else f"set:main:{split}") == wanted
+
+
+def test_only_the_split_that_is_read_counts_towards_the_limit(datasets, monkeypatch):
+    with_card(rows("a", 1000), rows("b", 1))
+    splits = [{"name": "train", "num_bytes": 10**6}, {"name": "test", "num_bytes": 20}]
+    about = json.dumps({"config_name": "main", "splits": splits, "dataset_size": 10**6 + 20})
+    card = Path("set/README.md")
+    card.write_text(card.read_text().replace("---\n", f"---\ndataset_info: {about}\n", 1))
+    monkeypatch.setattr("support.rows.files.MAX_FILE_BYTES", 10_000)
+    assert replies("set:test") == ["b 0"]
+    with pytest.raises(UserError, match="over the limit"):
+        replies("set")
+
+
+def test_a_saved_data_set_with_no_splits_has_no_test_split(datasets):
+    datasets.Dataset.from_list(rows("a")).save_to_disk("set")
+    assert (replies("set"), replies("set:train[:1]")) == (["a 0", "a 1"], ["a 0"])
+    with pytest.raises(UserError, match="has no splits"):
+        replies("set:test")
 
 
 def test_a_data_sets_script_is_not_run(datasets):

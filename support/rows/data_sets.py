@@ -1,0 +1,175 @@
+"""Reads a split of a Hugging Face data set, from the hub or from a folder.
+
+The library finds the split's files and fetches them. It would also guess a type for each column of
+a CSV or JSON file, and turn 02134 into 2134.0. So those are read as if they were given directly.
+"""
+
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from support.console import excerpt
+from support.errors import RowError, UserError, first_line
+from support.rows import files
+from support.rows.arrow_rows import batch_rows, parquet_rows, with_class_names
+from support.rows.files import Row, Rows, check_data_file, check_size, need_package
+from support.rows.json_rows import held_row
+
+# Gives a text file's rows, from its path, whether it is a table, and which of its lists to read.
+TextReader = Callable[[Path, bool, str | None], Rows]
+_Rows = Iterator[Row | RowError]
+
+
+def is_data_set(folder: Path) -> bool:
+    """Whether `datasets` saved the folder, or a data set card says which files make each split."""
+    card = folder / "README.md"
+    if card.is_file() and card.stat().st_size < files.MAX_ROW_CHARS:
+        return b"\nconfigs:" in card.read_bytes() or _was_saved(folder)
+    return _was_saved(folder)
+
+
+def _was_saved(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").is_file() or any(folder.glob("data-*.arrow"))
+
+
+def data_set_rows(name: Path, config: str | None, split: str, read_text: TextReader) -> Rows:
+    """`split` is in the library's notation, as in train[:100]. From version 4 on, the library runs
+    no script."""
+    if not name.exists() and not find_spec("datasets"):
+        raise UserError(
+            f"{name} does not exist. Check the path. For a data set of that name on the hub, run: "
+            "pip install datasets"
+        )
+    need_package(name, "datasets")
+    import datasets
+
+    if int(datasets.__version__.partition(".")[0]) < 4:
+        raise UserError(f"Reading {name} needs a newer package. Run: pip install -U datasets")
+    datasets.disable_progress_bars()
+    datasets.logging.set_verbosity_error()
+    try:
+        is_saved = _was_saved(name)
+        source = _Saved(name, config, split) if is_saved else _Files(name, config, read_text)
+        yield from enumerate(_chosen_rows(name, source, split or "train"), start=1)
+    except UserError:
+        raise
+    except Exception as error:  # the library has many kinds, and passes on those of others
+        what = "does not load" if name.exists() else "is no file, and does not load from the hub"
+        raise UserError(
+            f'The split "{split or "train"}" of {name} {what} ({first_line(error)}). Check the '
+            "name, and give it as NAME:SPLIT or NAME:CONFIG:SPLIT."
+        ) from None
+
+
+def _chosen_rows(name: Path, source: "_Saved | _Files", wanted: str) -> _Rows:
+    from datasets import ReadInstruction
+
+    instruction = ReadInstruction.from_spec(wanted)
+    lengths = dict.fromkeys(source.splits, sys.maxsize)
+    splits = [each.partition("[")[0].strip() for each in wanted.split("+")]
+    if absent := [split for split in splits if split not in lengths]:
+        others = excerpt(", ".join(lengths))
+        raise UserError(f'{name} has no split "{absent[0]}", only {others}. Name one of those.')
+    needs_count = bool(re.search("[-%]", wanted))
+    if needs_count or "[" not in wanted:  # else only the start is read, of a split of any size
+        size = 0
+        for more in (size for split in splits for size in source.sizes(split)):
+            check_size(name, size := size + more)
+    if needs_count:
+        lengths = {split: sum(1 for _ in source.rows(split)) for split in splits}
+    for part in instruction.to_absolute(lengths):
+        yield from islice(source.rows(part.splitname), part.from_, part.to)
+
+
+class _Saved:
+    """What save_to_disk wrote."""
+
+    def __init__(self, folder: Path, config: str | None, split: str) -> None:
+        import datasets
+
+        self.splits = saved = datasets.load_from_disk(str(folder))
+        if config:
+            raise UserError(f'{folder} has no configurations. Leave out ":{config}".')
+        if not isinstance(saved, dict):
+            own = str(saved.split or "train").partition("[")[0] if split else "train"
+            if split.partition("[")[0] not in ("", own):
+                raise UserError(f'{folder} has no splits. Leave out ":{split}".')
+            self.splits = {own: saved}
+
+    def sizes(self, split: str) -> Iterable[int]:
+        return [self.splits[split].data.nbytes]
+
+    def rows(self, split: str) -> _Rows:
+        return batch_rows(self.splits[split].data.to_batches(256))
+
+
+class _Files:
+    """The files that a data set's card, or their names, assign to each split."""
+
+    def __init__(self, name: Path, config: str | None, read_text: TextReader) -> None:
+        import datasets
+
+        location = name.resolve() if name.is_dir() else name
+        self._name, self._read_text = name, read_text
+        self._builder = datasets.load_dataset_builder(location.as_posix(), config)
+        self.splits = {str(key): urls for key, urls in self._builder.config.data_files.items()}
+
+    def sizes(self, split: str) -> Iterable[int]:
+        from datasets.utils.file_utils import xgetsize
+
+        stated = self._builder.info.splits or {}
+        if split in stated:
+            check_size(self._name, stated[split].num_bytes or 0)
+        return map(xgetsize, self.splits[split])
+
+    def rows(self, split: str) -> _Rows:
+        features = self._builder.info.features
+        described = features.to_dict() if features else None
+        return (with_class_names(row, described) for row in self._rows(split))
+
+    def _rows(self, split: str) -> _Rows:
+        kind, config = self._builder.name, self._builder.config
+        if kind not in ("csv", "json", "parquet") or getattr(config, "filters", None):
+            table = self._builder.as_streaming_dataset(split).with_format("arrow")
+            yield from batch_rows(table.iter(256))
+            return
+        for path in self._fetched(split):
+            if kind == "csv" and _has_own_dialect(config):
+                yield from _rows_in_dialect(path, config)
+            elif kind == "parquet":
+                yield from (row for _, row in parquet_rows(path))
+            else:
+                rows = self._read_text(path, kind == "csv", getattr(config, "field", None))
+                yield from (row for _, row in rows)
+
+    def _fetched(self, split: str) -> Iterator[Path]:
+        from datasets import DownloadManager
+        from datasets.utils.file_utils import xgetsize
+
+        manager = DownloadManager()
+        for url in self.splits[split]:
+            check_size(self._name, xgetsize(url))
+            path = manager.download(url)
+            if not url.endswith(".gz"):  # we unpack those ourselves, within the limit
+                path = manager.extract(path)
+            yield from map(Path, manager.iter_files(path))
+
+
+def _has_own_dialect(config: Any) -> bool:
+    """Whether the card says how to read its CSV files, as it must for those with no header."""
+    usual = type(config)(sep=config.sep).pd_read_csv_kwargs
+    return config.sep not in (",", ";", "\t") or config.pd_read_csv_kwargs != usual
+
+
+def _rows_in_dialect(path: Path, config: Any) -> _Rows:
+    import pandas
+
+    check_data_file(path)
+    options = config.pd_read_csv_kwargs | {"dtype": str, "na_filter": False}
+    with pandas.read_csv(path, iterator=True, **options) as tables:
+        for table in tables:
+            yield from map(held_row, table.rename(columns=str).to_dict("records"))
