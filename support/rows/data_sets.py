@@ -116,6 +116,8 @@ class _Files:
         location = name.resolve() if name.is_dir() else name
         self._name, self._read_text = name, read_text
         self._builder = datasets.load_dataset_builder(location.as_posix(), config)
+        if not self._builder.config.data_files:  # offline, it offers its copy with guessed types
+            raise ConnectionError("the hub cannot be reached")
         self.splits = {str(key): urls for key, urls in self._builder.config.data_files.items()}
 
     def sizes(self, split: str) -> Iterable[int]:
@@ -166,7 +168,7 @@ def _has_own_dialect(config: Any) -> bool:
 
 
 def _rows_in_dialect(path: Path, config: Any) -> _Rows:
-    import pandas
+    import pandas  # type: ignore[import-untyped]
 
     check_data_file(path)
     options = config.pd_read_csv_kwargs | {"dtype": str, "na_filter": False}

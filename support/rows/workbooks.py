@@ -139,10 +139,10 @@ class Workbook:
         from openpyxl.styles.numbers import BUILTIN_FORMATS, BUILTIN_FORMATS_MAX_SIZE
 
         number = self._book._cell_styles[style].numFmtId
-        own = number - BUILTIN_FORMATS_MAX_SIZE
-        return number, self._book._number_formats[own] if own >= 0 else BUILTIN_FORMATS.get(
-            number, ""
-        )
+        if number >= BUILTIN_FORMATS_MAX_SIZE:
+            return number, self._book._number_formats[number - BUILTIN_FORMATS_MAX_SIZE]
+        # openpyxl's code for the accounting format lacks the semicolons between its sections.
+        return number, BUILTIN_FORMATS.get(number, "").replace(")_(", ");_(")
 
     def _number_text(self, cell: dict[str, Any], number: int, code: str) -> str:
         from openpyxl.utils.datetime import from_excel, to_excel

@@ -32,7 +32,7 @@ def test_a_row_far_over_the_limit_is_never_held_whole(name, before, after):
     Path(name).write_bytes(pieces[0] + pieces[1] * (size // MAX_ROW_CHARS) + pieces[2])
     tracemalloc.start()
     try:
-        with pytest.raises(UserError, match="line [12]: ") as error:
+        with pytest.raises(UserError, match=r"line [12]: ") as error:
             read_data_file(name)
         assert tracemalloc.get_traced_memory()[1] < size
     finally:
