@@ -72,8 +72,8 @@ class GenerateSettings(OutputSettings, _ReplySettings):
     """Answer every row of these files. A row needs no reply."""
     ignore_keys: tuple[str, ...] = ()
     """Keys of --data to pass over."""
-    prompt_column: str | None = None
-    """The key or column of --data that holds the prompt. By default as the model was trained."""
+    prompt_column: tuple[str, ...] = ()
+    """The keys or columns of --data that hold the prompt. By default as the model was trained."""
     output: Path | None = None
     """Where the answers to --data go, as JSON Lines. By default answers.jsonl."""
 

@@ -140,9 +140,9 @@ def shared_settings(settings: ScalingSettings) -> PretrainSettings:
             "Give a longer text as --data."
         )
     # The folder's name is stored with its runs, so what goes into it must stay as it is.
-    named = {
-        n: str(value) for n, value in reading.items() if not n.endswith("data") and value != ()
-    }
+    reading["prompt_column"] = " ".join(settings.prompt_column) or None
+    unnamed = ("data", "val_data", "label_is", "other_text")  # the text's fingerprint covers them
+    named = {n: str(value) for n, value in reading.items() if n not in unnamed and value != ()}
     folder = f"runs-{fingerprint([text.fingerprint, text.held_out_fingerprint, named, shared])[:8]}"
     return replace(run, output_dir=settings.output_dir / folder, resume=True)
 

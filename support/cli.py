@@ -105,6 +105,8 @@ def _parse(settings: type[Settings], description: str | None) -> Settings:
     path, words = found.config, sys.argv[1:]
     if sum(word.partition("=")[0] in ("--val-data", "--val_data") for word in words) > 1:
         raise UserError("--val-data takes one name. Put the files in a folder, and give that.")
+    if sum(word.partition("=")[0] in ("--prompt-column", "--prompt_column") for word in words) > 1:
+        raise UserError("Give --prompt-column once, with all of its names behind it.")
     if len(found.data) > 1:  # of "--data a --data b", tyro would keep the last without a word
         if not any(f.name == "data" and get_origin(f.type) is tuple for f in fields(unchecked)):
             raise UserError("This script reads one --data. Join the files, or run it for each.")

@@ -107,8 +107,9 @@ class DataSettings(Checked):
     data: tuple[Path, ...] = ()
     """Files, a folder, or a Hugging Face data set as OWNER/NAME:SPLIT. By default what the model
     was trained on, else the shipped file."""
-    prompt_column: str | None = None
-    """The key or column that holds the prompt, if its name is not recognised."""
+    prompt_column: tuple[str, ...] = ()
+    """The key or column that holds the prompt, if its name is not recognised. Several are joined
+    in the order given."""
     response_column: str | None = None
     """The key or column that holds the reply. On a file with no prompt, it is read as text."""
     chosen_column: str | None = None
@@ -119,6 +120,11 @@ class DataSettings(Checked):
     """Count faulty rows and go on without them."""
     ignore_keys: tuple[str, ...] = ()
     """Keys to pass over, such as a "label" or "weight" that says nothing about what to learn."""
+    label_is: Literal["class", "verdict"] | None = None
+    """What a "label" of 0 or 1 is. A verdict of 0 leaves its row out. By default you are asked."""
+    other_text: Literal["ask", "ignore"] | None = None
+    """What to do about an unused column of running text, which may be part of the prompt. By
+    default you are asked."""
     system: str | None = None
     """The system prompt for rows that have none. By default the one that all rows share, else as
     the model was trained."""

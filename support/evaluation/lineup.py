@@ -178,7 +178,7 @@ def choose_lineup(
     pairs, pairs_file = [row for row in rows if row.rejected is not None], None
     saved_pairs = last_aligned and trained[last_aligned].rows_file(last_aligned, _SAVED_PAIRS)
     if settings.pairs:
-        prompt_column = settings.prompt_column if settings.chosen_column else None
+        prompt_column = settings.prompt_column if settings.chosen_column else ()
         reading = replace(settings, prompt_column=prompt_column, response_column=None)
         pairs_file = read_data_file(settings.pairs, reading)
     elif saved_pairs and saved_pairs.is_file() and saved_pairs.stat().st_size and not pairs:

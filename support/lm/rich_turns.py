@@ -138,7 +138,10 @@ class RichWriter:
             tool["function"]["name"] = _marked(str(tool["function"].get("name")), "tools")
         for number, message in enumerate(messages):
             calls, role = message.get("tool_calls", ()), message["role"]
-            if message["content"].strip() or not calls:
+            # Such a template takes a <think> block out of the text, and a mark would stay behind.
+            said = message["content"].strip()
+            only_thinks = self._reads_think_tags and said.endswith("</think>")
+            if not calls or (said and not only_thinks):
                 message["content"] = _marked(message["content"], f"text{number}")
                 what = "tool results" if role == "tool" else f"the text of this {role} turn"
                 expected[f"text{number}"] = "text beside a tool call" if calls else what

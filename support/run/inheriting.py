@@ -3,6 +3,7 @@
 Column flags also carry over to a new file, if it has those columns.
 """
 
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,7 +16,7 @@ from support.rows.names import CHOSEN, QUESTION, REJECTED, REPLY, TURNS, plain_k
 from support.rows.reading import SHIPPED_DATA, Source, data_paths, find_data, first_keys
 from support.rows.sources import full_path, is_there
 from support.run.run_file import RunFile
-from support.settings import DataSettings, flag
+from support.settings import DataSettings, flag, unset
 
 Settings = TypeVar("Settings", bound=DataSettings)
 
@@ -46,11 +47,11 @@ def inherit(settings: Settings, run: RunFile | None, model: str | Path | None = 
     if earlier.get("template") == "none":  # such a model takes a lone prompt as it stands
         names.append("template")
     if is_same:  # these describe that one file
-        names += _COLUMNS
+        names += [*_COLUMNS, "label_is", "other_text"]
         names += ["val_data"] * (settings.val_fraction is None)
         values["ignore_keys"] = settings.ignore_keys or tuple(earlier.get("ignore_keys", ()))
         values["skip_bad_rows"] = settings.skip_bad_rows or bool(earlier.get("skip_bad_rows"))
-    values |= {name: earlier.get(name) for name in names if vars(settings).get(name, 0) is None}
+    values |= {name: earlier.get(name) for name in names if name in unset(settings)}
     if values.get("template_completions", False) is None:
         # Version 1 did not say. Any completions in its own data were then left bare.
         values["template_completions"] = not (earlier and is_same) and templates_completions(
@@ -85,27 +86,36 @@ def for_another_file(settings: Settings, run: RunFile | None, path: Path | str) 
     return _with_columns_of(_earlier(run), settings, path)
 
 
+def _named(given: str | Sequence[str]) -> Sequence[str]:
+    """The columns of a flag. --prompt-column may name several."""
+    return [given] if isinstance(given, str) else given
+
+
+def _plain(given: str | Sequence[str]) -> set[str]:
+    return set(map(plain_key, _named(given)))
+
+
 def _fitting(columns: dict[str, Any], keys: set[str]) -> dict[str, Any]:
     """All of the flags if the file has all of their columns. Else those that it has and needs."""
-    found = {name: key for name, key in columns.items() if plain_key(key) in keys}
+    found = {name: key for name, key in columns.items() if _plain(key) <= keys}
     if found == columns:
         return found
     return {name: key for name, key in found.items() if keys.isdisjoint(_COLUMNS[name])}
 
 
 def _with_columns_of(earlier: dict[str, Any], settings: Settings, source: Source) -> Settings:
-    given = {plain_key(key) for name in _COLUMNS if (key := getattr(settings, name))}
+    given = {key for name in _COLUMNS for key in _plain(getattr(settings, name) or ())}
     columns = {
         name: key
         for name in _COLUMNS
         if (key := earlier.get(name))
         and not getattr(settings, name)
-        and plain_key(key) not in given
+        and given.isdisjoint(_plain(key))
     }
     keys = first_keys(source, replace(settings, **columns)) if columns else set()
     if settings.chosen_column or not keys.isdisjoint(REJECTED):  # it would hide the pairs
         columns.pop("response_column", None)
     if found := _fitting(columns, keys):
-        flags = ", ".join(f"{flag(name)} {key}" for name, key in found.items())
+        flags = ", ".join(f"{flag(name)} {' '.join(_named(key))}" for name, key in found.items())
         say(f"Reading {data_paths(source)[0].name} as the model's own data was: {flags}.")
     return replace(settings, **found)

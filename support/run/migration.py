@@ -32,6 +32,8 @@ def migrate(stored: Stored) -> Stored:
 
     # A recipe holds every setting's resolved value, and "defaults" those that the run chose itself.
     recipe.pop("--val-fraction", None)
+    if "--prompt-column" in recipe:
+        recipe["--prompt-column"] = list(filter(None, [recipe["--prompt-column"]]))
     absent: Stored = {"ignore_keys": []} | ({} if method == "pretrain" else {"system": None})
     for name, value in absent.items():
         recipe.setdefault(flag(name), value)
@@ -72,7 +74,7 @@ def _defaults(stored: Stored) -> Stored:
     """What the settings that were left unset then became."""
     recipe = stored["recipe"]
     method, lora = recipe["method"], 10 if recipe.get("--lora-rank") else 1
-    usual: Stored = {"split_by": "opening"}
+    usual: Stored = {"split_by": "opening", "label_is": "verdict", "other_text": "ignore"}
     if method == "pretrain":
         return usual  # it recorded resolved values
     usual |= {"template_completions": False, "system": None, "max_length": 256, "epochs": 1.0}
