@@ -181,12 +181,13 @@ def main(settings: MethodSettings) -> None:
     samples, trained = {}, {}
     shared = ("reward", "max_steps", "max_new_tokens", "device", "precision", "seed", "overwrite")
     options = {name: getattr(settings, name) for name in shared}
+    options |= {"check_prompts": 0, "eval_every": 10**9}  # all prompts, and the last weights
     runs = [("DPO", train_dpo, settings.dpo_betas), ("GRPO", train_grpo, settings.grpo_betas)]
     for method, train, betas in runs:
         for beta in betas:
             heading(name := f"{method}, beta {beta:g}")
             start, output = time.perf_counter(), folder / f"{method.lower()}-beta-{beta:g}"
-            policy = train(settings.model, output, beta=beta, eval_every=10**9, **options)
+            policy = train(settings.model, output, beta=beta, **options)
             cost = {"method": method, "training_seconds": time.perf_counter() - start}
             samples[name] = [judge.sample(policy, number) for number in range(2)]
             trained[name] = cost | {"kl": judge.kl(policy, reference, samples[name])}

@@ -18,6 +18,7 @@ PROJECT = Path(__file__).resolve().parent
 VENV = PROJECT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 STEPS = ("data_loader.py", "sft_train.py", "dpo_train.py", "evaluate.py")
+PYTEST = ("-m", "pytest", "-n", "logical", "--maxprocesses", "4", "--dist", "worksteal")
 
 
 def run(python: object, *arguments: str, remedy: str) -> None:
@@ -91,7 +92,7 @@ def main() -> None:
     arguments = parser.parse_args()
     install()
     if arguments.command == "test":
-        run(PYTHON, "-m", "pytest", *arguments.pytest_arguments, remedy="The tests did not pass.")
+        run(PYTHON, *PYTEST, *arguments.pytest_arguments, remedy="The tests did not pass.")
         return
     start = time.monotonic()
     for number, script in enumerate(STEPS, start=1):

@@ -141,6 +141,7 @@ def main(settings: SentimentSettings) -> None:
             log_every=25,
             template="none",
             val_fraction=0,
+            check_prompts=0,  # we want the last weights, however far they have moved
             device=settings.device,
             precision=settings.precision,
             seed=settings.seed,

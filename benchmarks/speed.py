@@ -104,7 +104,9 @@ class Benchmark:
         ]
         if who in (OURS, OURS_PLAIN):
             flags += ["--device", "cpu", "--val-fraction", 0, "--eval-every", 10**9]
-            flags += ["--epochs", 1]
+            flags += ["--epochs", 1, "--template-completions", False, "--overwrite"]
+            flags += ["--check-prompts", 0] * (method in ("dpo", "grpo"))  # TRL sets none aside
+            flags += ["--reward", "one-sentence", "--max-new-tokens", 48] * (method == "grpo")
             env = {"THP_MEM_ALLOC_ENABLE": "0"} if who == OURS_PLAIN else {}
             cost = run(f"{method}_train.py", *flags, "--template", "instruction", env=env)
         else:

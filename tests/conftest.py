@@ -1,6 +1,8 @@
 """Tiny random models, and small files written for the tests."""
 
+import gc
 import json
+import os
 import signal
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +11,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import transformers
+from matplotlib.figure import Figure
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
@@ -166,6 +169,26 @@ def save_tiny(folder, kind="gpt2", tokenizer=None, **changes):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def leave_plots_blank(monkeypatch):
+    """Drawing a tiny run takes longer than training it."""
+    run, report = "support.run.finishing", "support.evaluation.report"
+    for name in (f"{run}.plot_run", f"{report}.plot_run", f"{report}.plot_comparison"):
+        monkeypatch.setattr(name, lambda *_: Figure(figsize=(0.1, 0.1)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no later collection goes through all that was imported
+    if "PYTEST_XDIST_WORKER" in os.environ:  # the other cores are taken
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _blank_plots(request, monkeypatch):
+    if not request.node.get_closest_marker("plots"):
+        leave_plots_blank(monkeypatch)
 
 
 @pytest.fixture(autouse=True)

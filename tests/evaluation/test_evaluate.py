@@ -166,6 +166,7 @@ def test_other_architectures_go_through_every_step(tmp_path, facts, kind):
     assert value(summary, "SFT", "perplexity") < value(summary, "base", "perplexity")
 
 
+@pytest.mark.plots
 def test_the_page_works_offline_in_a_browser_and_markup_stays_text(tmp_path, tiny):
     playwright = pytest.importorskip("playwright.sync_api")
     browser_path = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
@@ -295,6 +296,7 @@ def test_only_a_base_model_that_never_stops_is_spared_most_prompts(pairs, lively
     assert replies() == replies(models=[lively, "checkpoints/sft"])
 
 
+@pytest.mark.plots
 def test_one_entry_adds_a_metric_to_the_whole_report(facts, tiny, lively, monkeypatch, capsys):
     def characters(row):
         return None if row.record.reply == "No." else len(row.greedy.text)

@@ -1,21 +1,12 @@
 """Step 1: which tokens are learned."""
 
 import random
-from collections import Counter
 
 import pytest
 import torch
 from conftest import write_jsonl
 
-from data_loader import (
-    JSONLDataset,
-    collate_fn,
-    create_dataloader,
-    fit,
-    plan_steps,
-    tokenize,
-)
-from support.rows.records import Record, ask
+from data_loader import JSONLDataset, collate_fn, create_dataloader, plan_steps
 
 END = 50256
 
@@ -63,13 +54,14 @@ def test_a_typed_end_token_is_text_unless_it_closes_the_completion(tmp_path, gpt
     assert gpt2_tokenizer.decode(learned(labels)[:-1]) == "b<|endoftext|>c"
 
 
-@pytest.mark.parametrize("words", [21, 300])
-def test_an_overlong_prompt_loses_its_start_and_is_counted(instruction, words):
-    record, cuts = Record(ask("word " * words), "Yes."), Counter()
-    [example] = fit(record, *tokenize(record, instruction), 32, cuts)
-    assert len(example.input_ids) == 32
-    assert instruction.tokenizer.decode(example.input_ids).endswith("Response:\nYes.<|endoftext|>")
-    assert +cuts == {"prompt": 1}
+@pytest.mark.parametrize("words", [25, 300])
+def test_a_row_whose_prompt_cannot_fit_is_left_out_and_counted(
+    tmp_path, gpt2_tokenizer, capsys, words
+):
+    rows = [{"instruction": text, "response": "Yes."} for text in ("word " * words, "Why?")]
+    [(ids, _)] = JSONLDataset(write_jsonl(tmp_path / "d.jsonl", rows), gpt2_tokenizer, 32)
+    assert "Why?" in gpt2_tokenizer.decode(ids.tolist())
+    assert "left out 1 row" in capsys.readouterr().out
 
 
 def test_a_cut_reply_gets_no_end_token_and_is_counted(tmp_path, gpt2_tokenizer, capsys):
@@ -77,7 +69,7 @@ def test_a_cut_reply_gets_no_end_token_and_is_counted(tmp_path, gpt2_tokenizer, 
     ids, labels = one_item(tmp_path, gpt2_tokenizer, row, max_length=32)
     assert len(ids) == 31
     assert END not in labels
-    assert "in 1 row, at --max-length 32, the reply is cut" in capsys.readouterr().out
+    assert "in 1 row of over 32 tokens, the reply is cut" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["story.txt", "story.jsonl"])

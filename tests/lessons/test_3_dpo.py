@@ -70,7 +70,6 @@ def test_first_dpo_loss_is_ln_2_and_then_the_preference_is_learned(pairs, tiny):
     )
     moved = last["val_chosen_logp"] - read_run("out").initial_metrics["val_chosen_logp"]
     assert last["val_chosen_reward"] == pytest.approx(dpo_train.DPOSettings.beta * moved, abs=1e-4)
-    assert Path("out/reward_margin.png").is_file()
 
 
 def test_a_larger_beta_keeps_the_policy_nearer_the_reference(pairs, tiny):

@@ -40,7 +40,8 @@ def test_it_installs_once_and_runs_the_four_steps_or_the_tests(start):
     assert "torch==2.13.0" in install
     assert steps == [("data_loader.py",), ("sft_train.py",), ("dpo_train.py",), ("evaluate.py",)]
     Path("python").touch()
-    assert start(words=["test", "-k", "loss"]) == [("-m", "pytest", "-k", "loss")]
+    [tests] = start(words=["test", "-k", "loss"])
+    assert (tests[:2], tests[-2:]) == (("-m", "pytest"), ("-k", "loss"))
 
 
 @pytest.mark.parametrize(

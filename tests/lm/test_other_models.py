@@ -10,7 +10,6 @@ from conftest import load, load_plainly, save_tiny, small_tokenizer, write_jsonl
 from published_templates import published
 
 from data_loader import build_examples, make_batch, make_example, tokenize
-from dpo_pairs import make_pair
 from sft_train import train_sft
 from support.errors import UserError
 from support.lm.devices import Machine
@@ -89,13 +88,8 @@ def test_every_window_starts_with_bos_and_learns_each_token_once(with_bos, max_l
     assert steps == list(zip(ids, ids[1:], strict=False))  # noqa: RUF007
 
 
-def test_a_cut_row_pair_or_prompt_keeps_its_bos(with_bos):
-    [bos], record = with_bos.tokenizer.start_ids, Record(ask("Why? " * 40), "So.", "No.")
-    whole = tokenize(record, with_bos)[0]
-    [example] = build_examples([record], with_bos, 32)
-    assert list(example.input_ids) == [bos, *whole[-31:]]
-    pair, _ = make_pair(record, with_bos, 32)
-    assert pair.chosen.input_ids[0] == pair.rejected.input_ids[0] == bos
+def test_a_cut_prompt_keeps_its_bos(with_bos):
+    [bos], whole = with_bos.tokenizer.start_ids, with_bos.encode_prompt(ask("Why? " * 40))
     assert Sampling(max_new_tokens=4).fit_prompt(whole, 16, bos) == [bos, *whole[-11:]]
 
 

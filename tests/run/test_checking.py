@@ -43,7 +43,9 @@ def checks(folder="out"):
 
 def lines_of(**metrics):
     """A check at each step from 0, with these values."""
-    rows = (dict(zip(metrics, values, strict=True)) for values in zip(*metrics.values(), strict=True))
+    rows = (
+        dict(zip(metrics, values, strict=True)) for values in zip(*metrics.values(), strict=True)
+    )
     return [
         {"step": step, "check_stops": 1.0} | {f"check_{name}": v for name, v in row.items()}
         for step, row in enumerate(rows)
@@ -259,7 +261,9 @@ def test_prompts_that_are_set_aside_are_neither_trained_on_nor_held_out(method, 
 @pytest.mark.parametrize("flipped", [False, True])
 def test_held_out_rows_play_no_part_in_the_choice(taught, pairs, flipped):
     sides = ["Yes, gladly.", "No!"][:: -1 if flipped else 1]
-    rows = [{"instruction": f"Test {n}?", "chosen": sides[0], "rejected": sides[1]} for n in range(4)]
+    rows = [
+        {"instruction": f"Test {n}?", "chosen": sides[0], "rejected": sides[1]} for n in range(4)
+    ]
     val_data = write_jsonl(Path("val.jsonl"), rows)
     train_dpo(taught, "out", pairs, val_data=val_data, learning_rate=1e-4, max_steps=3)
     start, *_, last = checks()

@@ -20,8 +20,9 @@ from conftest import (
 import export
 import generate
 from data_loader import JSONLDataset, build_examples, make_batch
-from dpo_train import train_dpo
+from dpo_train import DPOSettings, train_dpo
 from evaluate import evaluate_models
+from grpo_train import GRPOSettings
 from sft_train import batch_loss, train_sft
 from support.errors import UserError
 from support.lm.templates import SOURCES
@@ -231,6 +232,12 @@ def test_a_file_with_longer_answers_raises_the_limit_and_a_flag_wins(tiny, asked
     generate.answer(["B?"], max_new_tokens=7)
     generate.answer(["B?"], tiny)
     assert [limit for _, limit in asked] == [125, 28, 7, 256]
+
+
+@pytest.mark.parametrize("settings", [DPOSettings, GRPOSettings])
+def test_sampling_in_training_has_room_for_the_longest_answer(tiny, settings):
+    data = file_of([row("A?", filler(99)), row("B?")])
+    assert load_data(settings(data=data, val_fraction=0), tiny).settings.max_new_tokens == 125
 
 
 def test_a_longer_limit_given_in_training_is_handed_on(tiny, pairs):

@@ -17,6 +17,7 @@ import torch
 from conftest import (
     assert_same_metrics,
     assert_same_weights,
+    leave_plots_blank,
     load_plainly,
     read_jsonl,
     signal_during,
@@ -119,14 +120,13 @@ def test_a_resumed_run_keeps_the_defaults_that_it_began_with(job, method, monkey
     train(**job | {"output_dir": "straight"})
     stop(job)
     monkeypatch.setattr(TrainSettings, "rate_for_lora", lambda self, rate: 0.05)
-    monkeypatch.setattr("support.run.data.MAX_LENGTH", 24)
     train(**job, resume=True)
     assert_same_weights("out", "straight")
     assert_same_metrics("out", "straight")
     assert read_run("out").defaults == read_run("straight").defaults
 
     train(**job | {"output_dir": "new"})
-    assert {"learning_rate": 0.05, "max_length": 24}.items() <= read_run("new").settings.items()
+    assert read_run("new").settings["learning_rate"] == 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -228,6 +228,7 @@ def train_until_killed(job, folder, changes_allowed):
     """Dies without any clean-up, just before that change to a file or a folder."""
     os.chdir(folder)
     torch.set_num_threads(1)
+    leave_plots_blank(pytest.MonkeyPatch())
     changes = iter(range(changes_allowed))
 
     def watch(event, _):

@@ -91,7 +91,7 @@ def test_a_half_done_run_resumes_to_the_stored_weights_and_losses(release, name)
     assert read_jsonl(folder / "metrics.jsonl")[:3] == saved_lines
     assert not list(folder.glob("saves-*"))
     for pairs in finished.glob("*pairs.jsonl"):
-        assert read_jsonl(folder / pairs.name) == read_jsonl(pairs)
+        assert read_jsonl(Path(f"{folder}.{pairs.name}")) == read_jsonl(pairs)
 
 
 @every_run

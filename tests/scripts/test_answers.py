@@ -13,6 +13,7 @@ import generate
 from generate import answer
 from sft_train import train_sft
 from support.errors import UserError
+from support.outputs import LEDGER
 from support.rows.records import Turn, ask
 from utils import Sampling, generate_replies
 
@@ -55,16 +56,16 @@ def test_a_file_is_answered_in_its_order_with_its_own_fields(trained, monkeypatc
     run(trained, data=write_jsonl(Path("new.jsonl"), rows), output=Path("out/a.jsonl"))
     lines = Path("out/a.jsonl").read_text(encoding="utf-8").splitlines()
     assert list(map(json.loads, lines)) == [
-        row | {"reply": reply} for row, reply in zip(rows, REPLIES, strict=True)
+        row | {"stops": True, "reply": reply} for row, reply in zip(rows, REPLIES, strict=True)
     ]
-    assert list(snapshot("out")) == [Path("out/a.jsonl")]
+    assert set(snapshot("out")) == {Path("out/a.jsonl"), Path("out", LEDGER)}
 
 
 def test_a_rows_own_reply_is_kept_under_another_name(trained, capsys):
     row = {"question": QUESTIONS[2], "reply": "mine", "original_reply": "older"}
     run(trained, data=write_jsonl(Path("new.jsonl"), [row]))
     assert read_jsonl(Path("answers.jsonl")) == [
-        row | {"original_original_reply": "mine", "reply": REPLIES[2]}
+        row | {"original_original_reply": "mine", "stops": True, "reply": REPLIES[2]}
     ]
     assert 'kept as "original_original_reply"' in capsys.readouterr().out
 
@@ -75,7 +76,7 @@ def test_a_rows_own_reply_is_kept_under_another_name(trained, capsys):
         ({"output": "./new.jsonl"}, "would be replaced"),
         ({"data": ".", "output": "new.jsonl"}, "would be replaced"),
         ({"data": ["facts.jsonl", "new.jsonl"], "output": "new.jsonl"}, "replaced"),
-        ({"output": "facts.jsonl"}, "something other than answers"),
+        ({"output": "facts.jsonl"}, "--overwrite"),
         ({"output": "a.xlsx"}, "JSON Lines"),
         ({"prompt": "Why?"}, "Pass one"),
         ({"data": (), "output": "a.jsonl"}, "Pass --data"),
@@ -104,8 +105,8 @@ def test_a_lone_prompt_gets_the_template_and_a_bare_completion_row_a_note(traine
     Path("sheet.csv").write_text(f"Row ID,Question\r\n7,{QUESTIONS[1]}\r\n", "utf-8-sig")
     run(trained, data=[alone, "sheet.csv"])
     assert read_jsonl(Path("answers.jsonl")) == [
-        {"prompt": QUESTIONS[0], "reply": REPLIES[0]},
-        {"Row ID": "7", "Question": QUESTIONS[1], "reply": REPLIES[1]},
+        {"prompt": QUESTIONS[0], "stops": True, "reply": REPLIES[0]},
+        {"Row ID": "7", "Question": QUESTIONS[1], "stops": True, "reply": REPLIES[1]},
     ]
     bare = write_jsonl(Path("bare.jsonl"), [{"prompt": QUESTIONS[0], "completion": "So."}])
     run(lively, data=bare, max_new_tokens=4)

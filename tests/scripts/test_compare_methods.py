@@ -12,6 +12,7 @@ import compare_methods
 from compare_methods import MethodSettings
 from sft_train import train_sft
 from support.errors import UserError
+from support.run.run_file import read_run
 
 
 @pytest.mark.parametrize("n", [1, 2, 16])
@@ -42,6 +43,9 @@ def test_each_method_is_measured_from_the_same_model(lively, monkeypatch):
     assert best > rewards.mean()
     assert found["best of 2"]["kl"]["value"] == pytest.approx(math.log(2) - 0.5)
     assert all(found[name]["kl"]["value"] != 0 for name in list(found)[-2:])
+    for name in ("dpo-beta-0.3", "grpo-beta-0"):
+        run = read_run(Path("reports/methods", name))
+        assert (run.step, run.settings["check_prompts"]) == (3, 0)
     assert Path("reports/methods/reward_vs_kl.png").stat().st_size
 
 

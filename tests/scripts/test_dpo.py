@@ -9,7 +9,16 @@ import torch
 from conftest import load, read_jsonl, snapshot, write_jsonl
 
 import dpo_train
-from dpo_pairs import SOURCES, Pairs, Sampler, as_pairs, build_pairs, draw_seeds, make_pair, on_topic
+from dpo_pairs import (
+    SOURCES,
+    Pairs,
+    Sampler,
+    as_pairs,
+    build_pairs,
+    draw_seeds,
+    make_pair,
+    on_topic,
+)
 from dpo_train import (
     DPOSettings,
     create_preference_pairs,
@@ -123,7 +132,7 @@ def test_the_reference_scores_each_pair_once_however_many_epochs(pairs, tiny, mo
         return original(model, batch)
 
     monkeypatch.setattr("dpo_train.reply_log_probs", spy)
-    train_dpo(tiny, "out", pairs, epochs=3, batch_size=32, val_fraction=0)
+    train_dpo(tiny, "out", pairs, epochs=3, batch_size=32, val_fraction=0, check_prompts=0)
     assert sorted(scored) == list(range(1, 61))
 
 
@@ -136,7 +145,7 @@ def test_the_reference_sees_the_batches_that_the_policy_will(pairs, tiny, monkey
         return original(model, batch)
 
     monkeypatch.setattr("dpo_train.reply_log_probs", spy)
-    train_dpo(tiny, "out", pairs, epochs=1, batch_size=13, val_fraction=0.3)
+    train_dpo(tiny, "out", pairs, epochs=1, batch_size=13, val_fraction=0.3, check_prompts=0)
     assert sum(len(batch) < 13 for batch in set(batches)) == 2  # training's last and held-out's
     assert sum(map(len, set(batches))) == 60
 
@@ -149,21 +158,20 @@ def test_after_lora_sft_the_reference_is_the_sft_model(pairs, tiny):
 
     def mean_chosen_logp(folder):
         model, template = load(folder)
-        made = build_pairs(read_data_file("out/pairs.jsonl").records, template, 256)
+        made = build_pairs(read_data_file("out.pairs.jsonl").records, template, 256)
         return dpo_train.reply_log_probs(model, made)[0].mean().item()
 
     assert metrics()[0]["chosen_logp"] == pytest.approx(mean_chosen_logp("sft"), abs=1e-3)
     assert mean_chosen_logp("sft") > mean_chosen_logp(tiny) + 1
 
 
-@pytest.mark.parametrize("prompt_length", [100, 500])
-def test_both_sides_fit_and_share_the_same_prompt_ids(instruction, prompt_length):
-    record = Record(" a" * prompt_length, " b" * 5, " c" * 300)
+def test_both_sides_fit_and_share_the_whole_prompt(instruction):
+    record = Record(" a" * 100, " b" * 5, " c" * 300)
     pair, was_cut = make_pair(record, instruction, max_length=128)
     prompts = [side.input_ids[: -side.learned_tokens] for side in (pair.chosen, pair.rejected)]
     assert was_cut
     assert prompts[0] == prompts[1]
-    assert len(prompts[0]) == (100 if prompt_length == 100 else 64)
+    assert len(prompts[0]) == 100
     assert (pair.chosen.learned_tokens, pair.chosen.input_ids[-1]) == (6, 50256)
     assert len(pair.rejected.input_ids) == 128
     assert 50256 not in pair.rejected.input_ids
@@ -199,7 +207,7 @@ def test_pairs_are_sampled_for_training_prompts_with_the_flags_of_the_sft_run(tm
     train_dpo(max_new_tokens=8, pairs_from="temperature")
     sft = read_run("checkpoints/sft")
     for name, keys in (("pairs", sft.trained_on), ("held_out_pairs", sft.held_out)):
-        made = read_data_file(f"checkpoints/dpo/{name}.jsonl").records
+        made = read_data_file(f"checkpoints/dpo.{name}.jsonl").records
         assert {record.key for record in made} <= set(keys)
     assert read_run("checkpoints/dpo").base == tiny
 
@@ -260,11 +268,12 @@ def test_dpo_never_trains_on_a_prompt_that_sft_held_out(tmp_path, facts, pairs, 
 def test_the_loop_and_validation_work_out_the_same_metrics(pairs, tiny, options):
     """The held-out pairs are the training pairs, so a check foretells the next step."""
     flags = {"batch_size": 60, "max_steps": 3, "eval_every": 1, "learning_rate": 1e-3}
-    data = load_data(DPOSettings(data=pairs, model=tiny, val_fraction=0, **flags, **options), tiny)
+    flags |= {"val_fraction": 0, "check_prompts": 0}
+    data = load_data(DPOSettings(data=pairs, model=tiny, **flags, **options), tiny)
     made = build_pairs(data.train, data.template, 256)
     with Run("dpo", data) as run:
-        dpo_train.training_loop(run.load_model(), made, made, run)
-    checked, trained = run.metrics_at(2), run.metrics_at(3)
+        dpo_train.training_loop(run.load_model(), Pairs(made, made, []), None, run)
+        _, checked, trained = metrics(run.folder)
     shared = {name[4:]: value for name, value in checked.items() if name.startswith("val_")}
     assert shared["margin"] > 0.1
     assert {name: trained[name] for name in shared} == pytest.approx(shared, rel=1e-4)

@@ -1,9 +1,10 @@
-"""What holds for each method: how a step is divided, and which loss its gradient comes from."""
+"""What holds for each method: how a step is divided, where its gradient comes from, and its plot."""
 
 import pkgutil
 
 import pytest
 from launched import train
+from matplotlib.image import imread
 
 GRPO = {"reward": lambda prompt, reply, answer: len(reply), "group_size": 4, "max_new_tokens": 40}
 
@@ -80,3 +81,18 @@ def test_doubling_the_taught_loss_doubles_the_gradient(run, monkeypatch, method,
 def test_a_variant_takes_the_place_of_the_taught_loss(run, monkeypatch, method, taught, options):
     monkeypatch.setattr(taught, lambda *_: pytest.fail(f"{taught} was called"))
     assert all(gradient.any() for gradient in run(method, val_fraction=0.1, **options))
+
+
+@pytest.mark.plots
+@pytest.mark.parametrize(
+    ("method", "plot", "options"),
+    [
+        ("pretrain", "loss.png", {}),
+        ("dpo", "reward_margin.png", {"sft_weight": 0.5}),
+        ("reward", "accuracy.png", {}),
+        ("grpo", "reward.png", {"beta": 0.1, "num_iterations": 2}),
+    ],
+)
+def test_a_run_draws_its_curves(run, method, plot, options):
+    run(method, val_fraction=0.1, **options)
+    assert imread(f"out/{plot}").std() > 0

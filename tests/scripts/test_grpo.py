@@ -28,6 +28,7 @@ from support.run.run_file import read_run
 from support.run.summary import read_summary
 
 QUICK = {"max_steps": 4, "learning_rate": 3e-3, "group_size": 4, "max_new_tokens": 5}
+QUICK |= {"check_prompts": 0}
 
 
 def spaces(prompt, reply, answer):
@@ -178,14 +179,13 @@ def test_it_says_once_when_nothing_can_be_learned(lively, pairs, capsys, reward,
     assert (advice or "") in said
 
 
-def test_prompt_and_reply_fit_max_length_and_the_cuts_are_counted(tiny, sampled, capsys):
-    rows = [{"instruction": text, "response": "Yes."} for text in ("~" * 100, "Why?")]
+def test_a_prompt_is_whole_or_left_out_and_counted(tiny, sampled, capsys):
+    rows = [{"instruction": "~" * tokens, "response": "Yes."} for tokens in (1100, 600)]
     data = write_jsonl(Path("rows.jsonl"), rows)
-    train_grpo(tiny, "out", data, max_steps=1, max_length=40, val_fraction=0)
-    assert max(len(group.prompt + reply) for group in sampled[0] for reply in group.replies) == 40
-    said = capsys.readouterr().out
-    assert "leaves a reply 20 tokens" in said
-    assert "cuts the start off 1 prompt," in said
+    train_grpo(tiny, "out", data, reward=spaces, val_fraction=0, **QUICK | {"max_steps": 1})
+    [[group]] = sampled
+    assert len(group.prompt) > 600
+    assert "left out 1 row" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -122,10 +122,10 @@ def test_with_no_flags_it_takes_the_shipped_pairs_but_never_in_place_of_your_dat
 
 def test_the_folder_works_wherever_a_reward_does(tiny, lively, pairs, capsys):
     train_reward(lively, "judge", pairs, **QUICK)
-    short = {"reward": "judge", "max_steps": 1, "max_new_tokens": 4}
+    short = {"reward": "judge", "max_steps": 1, "max_new_tokens": 4, "check_prompts": 0}
     judge = load_reward("judge", REWARDS)
     train_dpo(tiny, "dpo", pairs, **short)
-    for pair in read_jsonl(Path("dpo/pairs.jsonl")):
+    for pair in read_jsonl(Path("dpo.pairs.jsonl")):
         better, worse = judge.of_each(
             Record(ask(pair["prompt"]), ""), [pair["chosen"], pair["rejected"]]
         )

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import read_jsonl, write_jsonl
+from conftest import load, read_jsonl, write_jsonl
 
 from dpo_train import DPOSettings, train_dpo
 from evaluate import evaluate_models
@@ -21,6 +21,7 @@ from support.evaluation.text_metrics import loops, repetition, rouge_l, words
 from support.rows.records import Record, ask
 from support.run.data import load_data
 from support.run.run_file import read_run
+from support.settings import flag
 
 ROW = Record(ask("Why?"), "Because.")
 
@@ -137,7 +138,7 @@ def letters(prompt, reply, answer):
 def test_dpo_raises_a_reward_that_is_given_as_a_function(questions, lively):
     options = {"max_new_tokens": 4, "reward": letters}
     train_dpo(lively, "dpo", questions, learning_rate=3e-3, epochs=4, val_fraction=0.3, **options)
-    pairs = read_jsonl(Path("dpo/pairs.jsonl"))
+    pairs = read_jsonl(Path("dpo.pairs.jsonl"))
     assert all(letters("", p["chosen"], "") > letters("", p["rejected"], "") for p in pairs)
     assert read_run("dpo").settings["reward"] == "letters"
 
@@ -146,7 +147,7 @@ def test_dpo_raises_a_reward_that_is_given_as_a_function(questions, lively):
     expected = np.mean([letters("", replies["dpo"]["greedy"], "") for replies in rows])
     assert summary["models"]["dpo"]["figures"]["reward"]["value"] == pytest.approx(expected)
     assert summary["differences"][0]["figures"]["reward"]["reading"] == "better"
-    rejected = {pair["rejected"] for pair in read_jsonl(Path("dpo/held_out_pairs.jsonl"))}
+    rejected = {pair["rejected"] for pair in read_jsonl(Path("dpo.held_out_pairs.jsonl"))}
     assert rejected
     assert rejected <= {replies[Path(lively).name]["greedy"] for replies in rows}
 
@@ -158,10 +159,9 @@ def test_a_reward_file_runs_only_when_the_command_names_it(questions, tiny, caps
     train_dpo(tiny, "dpo", questions, reward="own.py:f", **flags)
     Path("ran").unlink()
     summary = evaluate_models(models=["dpo"], max_new_tokens=2)
-    with pytest.raises(UserError, match="The reward no-repeats gave 0 pairs"):
-        train_dpo("dpo", "again", **flags)
+    train_dpo("dpo", "again", **flags)
     assert not Path("ran").exists()
-    assert summary["reward"] == "no-repeats"
+    assert (summary["reward"], read_run("again").settings["reward"]) == (None, "exact-match")
     assert "trained for the reward own.py:f" in capsys.readouterr().out
 
     Path("own.py").write_text(source + "# edited")
@@ -169,25 +169,39 @@ def test_a_reward_file_runs_only_when_the_command_names_it(questions, tiny, caps
         train_dpo(tiny, "dpo", questions, reward="own.py:f", resume=True, **flags)
 
     path = Path("dpo/run.json")
-    path.write_text(path.read_text().replace("own.py:f", "valid-json"))
+    stored = json.loads(path.read_bytes())
+    stored["settings"]["reward"] = "valid-json"
+    path.write_text(json.dumps(stored))
     assert evaluate_models(models=["dpo"], max_new_tokens=2)["reward"] == "valid-json"
     assert json.loads(Path("reports/results.json").read_bytes())["reward"] == "valid-json"
 
 
 @pytest.mark.parametrize(
     ("reward", "message"),
-    [("exact-match", "no sample scored higher.*--pairs-from data"), ("no-repeats", "full marks")],
+    [
+        ("valid-json", "no reply scored higher.*--reward exact-match"),
+        ("no-repeats", "full marks.*--reward exact-match"),
+    ],
 )
 def test_a_named_reward_with_too_few_pairs_says_why(questions, tiny, monkeypatch, reward, message):
-    monkeypatch.setattr("support.lm.templates.Template.decode_reply", lambda *_: "Fine.")
+    stops = load(tiny)[1].encode_reply("Fine.")
+    monkeypatch.setattr("dpo_pairs.generate_tokens", lambda _, asked, *__: [stops] * len(asked))
     with pytest.raises(UserError, match=f"gave 0 pairs.*{message}"):
-        train_dpo(tiny, "out", questions, reward=reward, max_new_tokens=2)
+        train_dpo(tiny, "out", questions, reward=reward, num_samples=2, max_new_tokens=len(stops))
 
 
-def test_a_model_that_never_repeats_stops_the_default_run_with_that_cause(questions, lively):
-    with pytest.raises(UserError, match=r"no-repeats gave 0 pairs.*full marks"):
-        train_dpo(lively, "out", questions, max_new_tokens=2)  # too short to repeat three words
-    assert not Path("out/model.safetensors").exists()
+@pytest.mark.parametrize(
+    ("answer", "reward"),
+    [
+        ("billing", "exact-match"),
+        ('{"intent": "play", "artist": "the one that I like"}', "exact-match"),
+        ("A stack is a list with one open end.", "no-repeats"),
+    ],
+)
+def test_the_default_reward_follows_the_answers(tiny, answer, reward):
+    rows = [{"instruction": f"Question {n}?", "response": answer} for n in range(9)]
+    settings = load_data(DPOSettings(data=write_jsonl(Path("d.jsonl"), rows)), tiny).settings
+    assert (settings.pairs_from, settings.reward) == ("reward", reward)
 
 
 def test_with_a_reward_the_files_answer_is_chosen_only_where_it_scores_higher(questions, tiny):
@@ -196,61 +210,62 @@ def test_with_a_reward_the_files_answer_is_chosen_only_where_it_scores_higher(qu
 
     flags = {"pairs_from": "data", "max_new_tokens": 4, "val_fraction": 0}
     train_dpo(tiny, "out", questions, reward=odd, **flags)
-    numbers = [int(pair["chosen"][7:-1]) for pair in read_jsonl(Path("out/pairs.jsonl"))]
+    numbers = [int(pair["chosen"][7:-1]) for pair in read_jsonl(Path("out.pairs.jsonl"))]
     assert len(numbers) > 30
     assert all(number % 2 for number in numbers)
     with pytest.raises(UserError, match="temperature pairs are not scored"):
         train_dpo(tiny, "out", questions, reward=odd, pairs_from="temperature")
 
 
-@pytest.mark.parametrize(("unmended", "warns"), [(1, False), (3, True)])
-def test_pairs_for_only_a_few_of_the_faults_are_pointed_out(instruction, capsys, unmended, warns):
+@pytest.mark.parametrize(("prompts", "enough"), [(20, 2), (200, 8)])
+def test_it_takes_eight_pairs_or_a_tenth_of_the_prompts(instruction, capsys, prompts, enough):
     right, wrong = instruction.encode_reply(ROW.reply), instruction.encode_reply("No.")
-    sides = [(right, wrong)] * 2 + [(right, right)] * 9 + [(wrong, wrong)] * unmended
-    report_yield([ROW] * len(sides), sides, instruction, load_reward("exact-match", REWARDS))
-    said = capsys.readouterr().out
-    assert f"2 of the {len(sides)} prompts" in said
-    assert (f"{unmended} more lack full marks" in said) == warns
+
+    def check(pairs):
+        sides = [(right, wrong)] * pairs + [(right, right)] * (prompts - pairs)
+        check_yield([ROW] * prompts, sides, instruction, load_reward("exact-match", REWARDS))
+
+    check(enough)
+    assert f"{enough} of the {prompts} prompts" in capsys.readouterr().out
+    with pytest.raises(UserError, match=f"full marks on {prompts - enough + 1}"):
+        check(enough - 1)
 
 
 @pytest.mark.parametrize(
-    ("options", "expected"),
-    [
-        ({"pairs_from": "reward"}, (2, 0.5, 4e-5)),
-        ({"pairs_from": "reward", "epochs": 1}, (1, 0.5, 4e-5)),
-        ({"pairs_from": "temperature"}, (1, 0, 1e-5)),
-        ({}, (1, 0, 1e-5)),
-    ],
+    ("options", "is_by_reward"),
+    [({"pairs_from": "reward"}, True), ({"pairs_from": "temperature"}, False), ({}, False)],
 )
-def test_only_pairs_by_reward_train_longer_and_faster_by_default(pairs, tiny, options, expected):
+def test_only_pairs_by_reward_get_two_epochs_and_an_sft_loss(pairs, tiny, options, is_by_reward):
     settings = load_data(DPOSettings(data=pairs, **options), tiny).settings
-    assert (settings.epochs, settings.sft_weight, settings.learning_rate) == expected
+    assert (settings.epochs == 2) == (settings.sft_weight > 0) == is_by_reward
 
 
 def test_a_run_that_names_no_source_of_pairs_gets_the_defaults_of_the_one_it_uses(
-    questions, lively, monkeypatch
+    questions, lively
 ):
-    monkeypatch.setitem(REWARDS, "no-repeats", letters)  # on which this model's replies differ
+    named = load_data(DPOSettings(data=questions, pairs_from="reward"), lively).settings
+    expected = {name: getattr(named, name) for name in ("epochs", "sft_weight", "learning_rate")}
     flags = {"max_new_tokens": 4, "batch_size": 1, "num_pairs": 12, "log_every": 1}
     train_dpo(lively, "dpo", questions, **flags)
-    steps = [line for line in read_jsonl(Path("dpo/metrics.jsonl")) if "loss" in line]
-    assert len(steps) == 2 * len(read_jsonl(Path("dpo/pairs.jsonl")))
-    assert max(line["learning_rate"] for line in steps) == pytest.approx(4e-5)
-    assert steps[0]["loss"] == pytest.approx(math.log(2) + 0.5 * steps[0]["sft_loss"], abs=1e-4)
+    steps = read_jsonl(Path("dpo/metrics.jsonl"))
+    assert len(steps) == named.epochs * len(read_jsonl(Path("dpo.pairs.jsonl")))
+    assert max(line["learning_rate"] for line in steps) == pytest.approx(named.learning_rate)
+    first_loss = math.log(2) + named.sft_weight * steps[0]["sft_loss"]
+    assert steps[0]["loss"] == pytest.approx(first_loss, abs=1e-4)
 
     stored = json.loads(Path("dpo/run.json").read_bytes())
-    expected = {"epochs": 2, "sft_weight": 0.5, "learning_rate": 4e-5}
     assert expected.items() <= stored["settings"].items()
     assert expected.items() <= stored["defaults"].items()
-    with pytest.raises(UserError, match=r"--epochs was 2\.0 and is now 1\.0"):
-        train_dpo(lively, "dpo", questions, epochs=1, resume=True, **flags)
+    with pytest.raises(UserError, match=rf"--epochs was {named.epochs} and is now 7\.0"):
+        train_dpo(lively, "dpo", questions, epochs=7, resume=True, **flags)
 
 
 def test_help_gives_the_defaults_that_pairs_by_reward_get(monkeypatch, capsys):
+    defaults = DPOSettings(reward="no-repeats").dependent_defaults([Record(ask("Q"), "word " * 9)])
     monkeypatch.setattr("sys.argv", ["dpo_train.py", "--help"])
     with pytest.raises(SystemExit):
         run_script(pytest.fail, DPOSettings, "")
     said = capsys.readouterr().out
-    for flag, value in (("epochs", "2"), ("sft-weight", "0.5"), ("learning-rate", "4e-5")):
-        own = re.search(rf"--{flag} \{{None\}}.*?\(default:", said, re.DOTALL)
-        assert value in own[0].split()
+    for name in ("epochs", "sft_weight", "learning_rate"):
+        own = re.search(rf"{flag(name)} \{{None\}}.*?\(default:", said, re.DOTALL)
+        assert defaults[name] in map(float, re.findall(r"\d+(?:\.\d+)?(?:e-\d+)?", own[0]))

@@ -11,6 +11,7 @@ from support.errors import UserError
 from support.run.run_file import read_run
 
 
+@pytest.mark.plots
 def test_a_run_leaves_metrics_a_plot_and_its_split(pairs, tiny, capsys):
     train_sft(pairs, "out", max_steps=6, log_every=4, eval_every=3, model=tiny)
     assert "trains on the chosen side" in capsys.readouterr().out
