@@ -23,7 +23,7 @@ from support.rows.reading import read_data_file
 from support.run.log import RunLog
 from support.run.processes import Processes
 from support.settings import DataSettings
-from utils import load_tokenizer
+from utils import Sampling, load_tokenizer
 
 FACTS = [
     ("What is a stack?", "Last in, first out."),
@@ -171,11 +171,13 @@ def save_tiny(folder, kind="gpt2", tokenizer=None, **changes):
     return str(folder)
 
 
-def leave_plots_blank(monkeypatch):
-    """Drawing a tiny run takes longer than training it."""
+def trim_extras(monkeypatch):
+    """Plots, SFT's samples and flushing to the disk take far longer than a tiny run's training."""
     run, report = "support.run.finishing", "support.evaluation.report"
     for name in (f"{run}.plot_run", f"{report}.plot_run", f"{report}.plot_comparison"):
         monkeypatch.setattr(name, lambda *_: Figure(figsize=(0.1, 0.1)))
+    monkeypatch.setattr("sft_train.Sampling", lambda **_: Sampling(max_new_tokens=2))
+    monkeypatch.setattr("os.fsync", lambda _: None)
 
 
 def pytest_collection_finish():
@@ -185,10 +187,17 @@ def pytest_collection_finish():
         torch.set_num_threads(1)
 
 
+@pytest.fixture(scope="session")
+def _short_text(tmp_path_factory):
+    rows = [{"text": f"It rained for {n} days."} for n in range(12)]
+    return write_jsonl(tmp_path_factory.mktemp("general") / "text.jsonl", rows)
+
+
 @pytest.fixture(autouse=True)
-def _blank_plots(request, monkeypatch):
-    if not request.node.get_closest_marker("plots"):
-        leave_plots_blank(monkeypatch)
+def _trimmed(request, monkeypatch, _short_text):
+    if not request.node.get_closest_marker("untrimmed"):
+        trim_extras(monkeypatch)
+        monkeypatch.setattr("support.evaluation.lineup.GENERAL_TEXT", _short_text)
 
 
 @pytest.fixture(autouse=True)

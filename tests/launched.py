@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from accelerate import DistributedType, PartialState
-from conftest import leave_plots_blank, pretrain, signal_during
+from conftest import pretrain, signal_during, trim_extras
 
 from dpo_train import train_dpo
 from grpo_train import train_grpo
@@ -38,7 +38,7 @@ def pass_for_gpus():
 
 
 if __name__ == "__main__":
-    leave_plots_blank(pytest.MonkeyPatch())
+    trim_extras(pytest.MonkeyPatch())
     if os.environ.get("ACCELERATE_USE_FSDP") == "true":
         pass_for_gpus()
     for job in json.loads(Path(sys.argv[1]).read_bytes()):

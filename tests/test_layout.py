@@ -90,7 +90,7 @@ def train_a_new_method(settings):
         run.finish(trained_on=run.train_rows)
 
 
-@pytest.mark.plots
+@pytest.mark.untrimmed
 def test_a_new_method_needs_no_change_in_support(facts, tiny, lively, capsys):
     def train(folder, **more):
         flags = {"data": facts, "model": tiny, "max_steps": 3, "output_dir": Path(folder)}

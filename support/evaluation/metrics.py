@@ -270,8 +270,10 @@ def _resampled(tally: Tally, exponential: bool) -> NDArray[np.float64]:
     """The figure on the rows as they are, followed by its value on each resample."""
     rows = np.array([row for row in tally if row[1]], dtype=np.float64)
     draws = np.random.default_rng(0)
-    resamples = (rows[draws.integers(len(rows), size=len(rows))] for _ in range(RESAMPLES))
-    sums = np.array([rows.sum(axis=0), *(resample.sum(axis=0) for resample in resamples)])
+    # A hundred resamples at a time, each [100, rows]. All at once might not fit in memory.
+    picks = (draws.integers(len(rows), size=(100, len(rows))) for _ in range(RESAMPLES // 100))
+    resampled = (rows.T.take(picked, axis=1).sum(axis=2).T for picked in picks)
+    sums = np.vstack([rows.sum(axis=0), *resampled])
     ratios = sums[:, 0] / sums[:, 1]
     return np.exp(ratios.clip(max=700)) if exponential else ratios
 

@@ -29,14 +29,6 @@ from utils import Sampling, generate_tokens
 MARKUP = "<img src=x onerror=\"document.title='run'\"></div><script>document.title='run'</script>"
 
 
-@pytest.fixture(autouse=True)
-def _short_general_text(tmp_path, monkeypatch):
-    rows = [{"text": f"It rained for {n} days."} for n in range(12)]
-    monkeypatch.setattr(
-        "support.evaluation.lineup.GENERAL_TEXT", write_jsonl(tmp_path / "text.jsonl", rows)
-    )
-
-
 def value(summary, model, figure):
     return summary["models"][model]["figures"][figure]["value"]
 
@@ -166,7 +158,7 @@ def test_other_architectures_go_through_every_step(tmp_path, facts, kind):
     assert value(summary, "SFT", "perplexity") < value(summary, "base", "perplexity")
 
 
-@pytest.mark.plots
+@pytest.mark.untrimmed
 def test_the_page_works_offline_in_a_browser_and_markup_stays_text(tmp_path, tiny):
     playwright = pytest.importorskip("playwright.sync_api")
     browser_path = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
@@ -296,7 +288,7 @@ def test_only_a_base_model_that_never_stops_is_spared_most_prompts(pairs, lively
     assert replies() == replies(models=[lively, "checkpoints/sft"])
 
 
-@pytest.mark.plots
+@pytest.mark.untrimmed
 def test_one_entry_adds_a_metric_to_the_whole_report(facts, tiny, lively, monkeypatch, capsys):
     def characters(row):
         return None if row.record.reply == "No." else len(row.greedy.text)

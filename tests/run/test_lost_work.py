@@ -37,7 +37,9 @@ def fail(*_, **__):
 
 
 @pytest.mark.parametrize("first_finishes", [True, False])
-def test_a_second_run_keeps_and_resumes_its_own_save(train, first_finishes, capsys):
+def test_a_second_run_keeps_its_own_save_and_the_furthest_unfinished_one_resumes(
+    train, first_finishes, capsys
+):
     with signal_during(6 if first_finishes else 5), pytest.raises(Stopped):
         train(save_every=2)
     earlier = snapshot(*Path("out").glob("saves-*"))
@@ -46,9 +48,10 @@ def test_a_second_run_keeps_and_resumes_its_own_save(train, first_finishes, caps
     [own] = Path("out").glob("saves-*/step-1")
     assert str(own) in str(stop.value)
     assert earlier.items() <= snapshot("out").items()
+    furthest = own if first_finishes else next(Path("out").glob("saves-*/step-5"))
     train(save_every=2, resume=True)
-    assert f"Resuming from {own}" in capsys.readouterr().out
-    assert list(Path("out").glob("saves-*")) == [own.parent]
+    assert f"Resuming from {furthest}" in capsys.readouterr().out
+    assert list(Path("out").glob("saves-*")) == [furthest.parent]
     train(save_every=2, resume=True)
     assert "has already finished" in capsys.readouterr().out
 
@@ -166,7 +169,7 @@ def test_resuming_is_advised_only_if_there_is_a_save(train, monkeypatch):
 def test_evaluation_finds_an_unwritable_folder_before_its_work(facts, tiny, monkeypatch):
     monkeypatch.setattr("evaluate.load_model", pytest.fail)
     Path("reports/report.html").mkdir(parents=True)
-    with pytest.raises(UserError, match=r"Cannot write .*report\.html"):
+    with pytest.raises(UserError, match=r"report\.html is no ordinary file"):
         evaluate_models(facts, models=[tiny])
 
 

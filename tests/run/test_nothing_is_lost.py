@@ -113,7 +113,7 @@ def test_a_kill_at_any_move_loses_neither_model(sft, monkeypatch):
         pass
 
     sft()
-    train_dpo(max_steps=1)
+    train_dpo(max_steps=1, check_prompts=0)
     earlier, replace = contents(DPO), Path.replace
     shutil.copytree("checkpoints", "start")
     for fatal in count():
@@ -128,7 +128,7 @@ def test_a_kill_at_any_move_loses_neither_model(sft, monkeypatch):
         shutil.copytree("start", "checkpoints")
         with monkeypatch.context() as patched, suppress(Killed):
             patched.setattr(Path, "replace", until_killed)
-            train_dpo(max_steps=2)
+            train_dpo(max_steps=2, check_prompts=0)
             break
         assert read_run(DPO).step == 2
         assert contents("checkpoints/dpo.old-1") == earlier
@@ -319,6 +319,7 @@ def score(prompt, reply, answer):
 """
 # With 2 held-out prompts, calls 1-2 validate, 3-6 are step 1, 7-10 step 2, 11-12 validate, ...
 GRPO = {"max_steps": 4, "eval_every": 2, "batch_size": 2, "group_size": 2, "max_new_tokens": 4}
+GRPO |= {"check_prompts": 0}
 
 
 @pytest.fixture

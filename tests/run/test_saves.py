@@ -17,11 +17,11 @@ import torch
 from conftest import (
     assert_same_metrics,
     assert_same_weights,
-    leave_plots_blank,
     load_plainly,
     read_jsonl,
     signal_during,
     snapshot,
+    trim_extras,
     write_jsonl,
 )
 from launched import train
@@ -228,7 +228,7 @@ def train_until_killed(job, folder, changes_allowed):
     """Dies without any clean-up, just before that change to a file or a folder."""
     os.chdir(folder)
     torch.set_num_threads(1)
-    leave_plots_blank(pytest.MonkeyPatch())
+    trim_extras(pytest.MonkeyPatch())
     changes = iter(range(changes_allowed))
 
     def watch(event, _):

@@ -1,4 +1,4 @@
-"""What holds for each method: how a step is divided, where its gradient comes from, and its plot."""
+"""For each method: how a step is divided, which loss its gradient comes from, and its plot."""
 
 import pkgutil
 
@@ -83,7 +83,7 @@ def test_a_variant_takes_the_place_of_the_taught_loss(run, monkeypatch, method, 
     assert all(gradient.any() for gradient in run(method, val_fraction=0.1, **options))
 
 
-@pytest.mark.plots
+@pytest.mark.untrimmed
 @pytest.mark.parametrize(
     ("method", "plot", "options"),
     [

@@ -11,10 +11,12 @@ from support.errors import UserError
 from support.run.run_file import read_run
 
 
-@pytest.mark.plots
+@pytest.mark.untrimmed
 def test_a_run_leaves_metrics_a_plot_and_its_split(pairs, tiny, capsys):
     train_sft(pairs, "out", max_steps=6, log_every=4, eval_every=3, model=tiny)
-    assert "trains on the chosen side" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "trains on the chosen side" in said
+    assert said.count("  > Question") == 3  # a sample before training, and one at each check
     lines = read_jsonl(Path("out/metrics.jsonl"))
     assert [(line["step"], "val_loss" in line) for line in lines] == [
         (1, False),
