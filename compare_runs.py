@@ -46,7 +46,7 @@ def find_runs(folder: Path) -> list[Path]:
         return [run for each in sorted(folder.parent.glob(folder.name)) for run in find_runs(each)]
     found = sorted(path.parent for path in folder.rglob("run.json"))
     found = [run for run in found if not is_old(run.relative_to(folder))]
-    if not found:
+    if not found and folder.suffix not in (".tokens", ".resume", ".jsonl"):  # a run's own rows
         warn(f"{folder} holds no finished run, and is left out.")
     return [folder] if folder in found else found
 

@@ -51,7 +51,8 @@ def inherit(settings: Settings, run: RunFile | None, model: str | Path | None = 
         values["ignore_keys"] = settings.ignore_keys or tuple(earlier.get("ignore_keys", ()))
         values["skip_bad_rows"] = settings.skip_bad_rows or bool(earlier.get("skip_bad_rows"))
     values |= {name: earlier.get(name) for name in names if vars(settings).get(name, 0) is None}
-    if values.get("template_completions", False) is None:
+    # A wrong path is to be reported before any tokenizer is fetched.
+    if values.get("template_completions", False) is None and all(map(is_there, paths)):
         # Version 1 did not say. Any completions in its own data were then left bare.
         values["template_completions"] = not (earlier and is_same) and templates_completions(
             run, model

@@ -97,6 +97,7 @@ def say_where_it_went(old: Path) -> None:
 @contextmanager
 def sole_use(folder: Path) -> Iterator[bool]:
     """Yields whether no other run is using the folder. The system frees a killed run's lock."""
+    is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock")
     try:
@@ -110,3 +111,6 @@ def sole_use(folder: Path) -> Iterator[bool]:
         with suppress(OSError):  # Windows may refuse. A file that stays blocks nothing.
             Path(lock.lock_file).unlink()
         lock.release()
+        if is_new:
+            with suppress(OSError):
+                folder.rmdir()  # if the run wrote nothing

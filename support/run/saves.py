@@ -58,6 +58,7 @@ def as_resumed(settings: Any) -> tuple[Any, dict[str, Any]]:
     """With --resume, the defaults that the run chose when it began, and the settings with them."""
     if not settings.resume:
         return settings, {}
+    move_finished_run_up(settings.output_dir)  # in case its run was killed at the very last moment
     open_flags = set(map(flag, unset(settings)))
     given = {name: v for name, v in make_recipe(settings).items() if name not in open_flags}
 

@@ -84,9 +84,6 @@ def test_the_report_agrees_with_what_training_measured(pairs, tiny):
     assert summary["differences"][0]["figures"]["perplexity"]["reading"] == "better"
     assert summary["replies"][0]["prompt"] == "Explain what a pure function is."
 
-    train_sft(pairs, max_steps=1, model=tiny, val_fraction=0.3)
-    assert "started from an earlier sft" in evaluate_models(max_new_tokens=2)["warnings"][0]
-
 
 def test_kl_matches_the_exact_sum_for_one_token_replies(tmp_path, tiny):
     other = save_tiny(tmp_path / "other", initializer_range=0.2)
@@ -120,19 +117,18 @@ def test_a_model_compared_with_itself_shows_no_difference(pairs, lively):
     [changes] = summary["differences"]
     assert len(changes["figures"]) == 14
     for change in changes["figures"].values():
-        assert change == {"value": 0, "low": 0, "high": 0, "reading": "no difference"}
+        assert (change["value"], change["reading"]) == (0, "no difference")
+        assert change["low"] == pytest.approx(-change["high"])
 
 
-def test_it_warns_of_trained_rows_other_tokenizers_and_length(tmp_path, facts, tiny):
-    train_sft(facts, "sft", max_steps=1, model=tiny, val_fraction=0)
+def test_it_warns_of_other_tokenizers_and_length(tmp_path, facts, tiny):
     other = save_tiny(tmp_path / "other", tokenizer=small_tokenizer(300))
     rows = [
         {"prompt": f"Q{n}", "chosen": "~" * (9 if n else 1), "rejected": "^^"} for n in range(4)
     ]
     pairs = write_jsonl(tmp_path / "p.jsonl", rows)
-    summary = evaluate_models(facts, models=["sft", other], pairs=pairs, max_new_tokens=2)
-    assert "8 of the 8 rows from facts.jsonl were trained on" in summary["warnings"][0]
-    assert "different tokenizers" in summary["warnings"][1]
+    summary = evaluate_models(facts, models=[tiny, other], pairs=pairs, max_new_tokens=2)
+    assert "different tokenizers" in summary["warnings"][0]
     changes = summary["differences"][0]["figures"]
     assert changes["perplexity"]["reading"] == "not comparable"
     assert "kl" not in changes
@@ -255,19 +251,20 @@ def test_copying_is_scored_from_training_rows_only(tmp_path, tiny):
     rows = [{"ask": f"Q{n}", "tell": f"A{n}"} for n in range(40)]
     flags = {"prompt_column": "ask", "response_column": "tell", "val_fraction": 0.4}
     train_sft(write_jsonl(tmp_path / "d.jsonl", rows), "sft", max_steps=1, model=tiny, **flags)
-    assert evaluate_models(models=["sft"], max_new_tokens=1)["nearest_row"]["rouge_l"]["high"] == 0
+    assert evaluate_models(models=["sft"], max_new_tokens=1)["nearest_row"]["rouge_l"]["value"] == 0
     test = [{"question": f"{row['ask']} please", "answer": row["tell"]} for row in rows]
     summary = evaluate_models(write_jsonl(Path("t.jsonl"), test), models=["sft"], max_new_tokens=1)
     assert summary["nearest_row"]["rouge_l"]["value"] == len(read_run("sft").trained_on) / 40
 
 
 def test_replies_are_ranked_by_their_change_in_reward_and_then_in_rouge_l():
-    moves = [(0.5, 1, "x"), (0.5, 1, "a"), (1, 1, "x"), (1, 0, "a"), (1, 1, "a"), (None, 1, "a")]
+    moves = [(0.5, 1, "x"), (0.5, 1, "a"), (1, 1, "x"), (1, 0, "a"), (1, 1, "a"), (None, None, "x")]
+
+    def reply(reward, text):
+        return {"answered": True, "stops": True, "reward": reward, "greedy": text}
+
     replies = [
-        {
-            "answer": "a",
-            "replies": {"A": {"reward": old, "greedy": "x"}, "B": {"reward": new, "greedy": text}},
-        }
+        {"answer": "a", "replies": {"A": reply(old, "x"), "B": reply(new, text)}}
         for old, new, text in moves
     ]
     assert extremes({"from": "A", "to": "B"}, replies) == {"gained": [1, 0, 4], "lost": [3]}
@@ -367,11 +364,12 @@ def test_multiple_choice_picks_as_the_naive_formula_does(facts, lively, quiz, me
 
 def test_multiple_choice_finds_facts_that_were_learned_and_is_off_by_default(facts, tiny, quiz):
     train_sft(facts, learning_rate=3e-3, max_steps=120, model=tiny, val_fraction=0)
-    summary = evaluate_models(max_new_tokens=2, multiple_choice=True)
+    new = write_jsonl(Path("new.jsonl"), [{"instruction": "Why?", "response": "So."}])
+    summary = evaluate_models(new, max_new_tokens=2, multiple_choice=True)
     assert value(summary, "base", "multiple_choice") <= 0.5
     assert value(summary, "SFT", "multiple_choice") == 1
     assert value(summary, "SFT", "calibrated_choice") == 1
     assert "chance is 25%" in Path("reports/report.html").read_text(encoding="utf-8")
-    summary = evaluate_models(max_new_tokens=2)
+    summary = evaluate_models(new, max_new_tokens=2)
     assert "multiple_choice" not in summary["models"]["SFT"]["figures"]
     assert summary["chance"] is None

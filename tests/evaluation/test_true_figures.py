@@ -177,7 +177,7 @@ def test_a_run_that_split_by_opening_is_known_by_its_questions(tiny):
 
 def test_the_shipped_data_gets_64_tokens(gpt2_tokenizer):
     base = save_tiny("base", tokenizer=gpt2_tokenizer.hf, n_embd=8, n_layer=1, n_head=1)
-    train_sft(model=base, max_steps=1)
+    train_sft(model=base, max_steps=1, batch_size=1, val_fraction=0.01)
     assert lineup_of().max_new_tokens == lineup_of(base).max_new_tokens == 64
     assert lineup_of(max_new_tokens=9).max_new_tokens == 9
 

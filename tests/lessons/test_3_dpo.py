@@ -75,7 +75,7 @@ def test_first_dpo_loss_is_ln_2_and_then_the_preference_is_learned(pairs, tiny):
 def test_a_larger_beta_keeps_the_policy_nearer_the_reference(pairs, tiny):
     gaps = []
     for beta in (0.1, 5.0):
-        train_dpo(tiny, "out", pairs, beta, learning_rate=1e-3, max_steps=25)
+        train_dpo(tiny, "out", pairs, beta, learning_rate=1e-3, max_steps=25, check_prompts=0)
         gaps.append(metrics()[-1]["val_margin"] / beta)
     assert gaps[0] > 1.5 * gaps[1] > 0
 

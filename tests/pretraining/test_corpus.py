@@ -66,7 +66,7 @@ def test_cutting_a_text_into_pieces_changes_no_token(gpt2_tokenizer, monkeypatch
 
 def test_text_is_tokenized_once_until_it_changes(story):
     prepare(story, output_dir=Path("out"))
-    [first] = Path("out").iterdir()
+    [first] = Path("out.tokens").iterdir()
     written = first.stat().st_mtime_ns
     prepare(story, output_dir=Path("out"))
     assert first.stat().st_mtime_ns == written

@@ -48,6 +48,10 @@ def sft(pairs, tiny):
     return lambda **options: train_sft(**{"data": pairs, "model": tiny, "max_steps": 2} | options)
 
 
+def dpo(*model, **options):
+    train_dpo(*model, check_prompts=0, **options)
+
+
 def contents(folder):
     return {path.relative_to(folder): content for path, content in snapshot(folder).items()}
 
@@ -96,15 +100,15 @@ def test_rows_follow_their_model_and_a_users_rows_stay(sft):
     rows = Path("checkpoints/dpo.pairs.jsonl")
     rows.write_text("mine")
     with pytest.raises(UserError, match="--overwrite"):
-        train_dpo(max_steps=1)
-    train_dpo(max_steps=1, overwrite=True)
+        dpo(max_steps=1)
+    dpo(max_steps=1, overwrite=True)
     with pytest.raises(UserError, match="The data in"):
         train_dpo(jsonl_path=rows, overwrite=True)
-    train_dpo(max_steps=2)
+    dpo(max_steps=2)
     old = "checkpoints/dpo.old-1"
     assert read_jsonl(read_run(old).rows_file(old, "pairs.jsonl")) == read_jsonl(rows)
     shutil.rmtree(DPO)
-    train_dpo(max_steps=1)  # the rows that were left behind are still known as ours
+    dpo(max_steps=1)  # the rows that were left behind are still known as ours
     assert Path("checkpoints/dpo.old-2.pairs.jsonl").is_file()
 
 
@@ -113,7 +117,7 @@ def test_a_kill_at_any_move_loses_neither_model(sft, monkeypatch):
         pass
 
     sft()
-    train_dpo(max_steps=1, check_prompts=0)
+    dpo(max_steps=1)
     earlier, replace = contents(DPO), Path.replace
     shutil.copytree("checkpoints", "start")
     for fatal in count():
@@ -128,7 +132,7 @@ def test_a_kill_at_any_move_loses_neither_model(sft, monkeypatch):
         shutil.copytree("start", "checkpoints")
         with monkeypatch.context() as patched, suppress(Killed):
             patched.setattr(Path, "replace", until_killed)
-            train_dpo(max_steps=2, check_prompts=0)
+            dpo(max_steps=2)
             break
         assert read_run(DPO).step == 2
         assert contents("checkpoints/dpo.old-1") == earlier
@@ -260,7 +264,7 @@ def test_an_experiment_refuses_a_users_file_before_its_work(script, settings, fi
 
 def test_a_dpo_model_is_taken_only_if_it_came_from_todays_sft(sft, capsys):
     sft()
-    train_dpo(max_steps=1)
+    dpo(max_steps=1)
     assert latest_checkpoint() == str(DPO)
     assert list(evaluate_models(**QUICK)["models"]) == ["base", "SFT", "DPO"]
     sft(seed=1)
@@ -273,7 +277,7 @@ def test_a_dpo_model_is_taken_only_if_it_came_from_todays_sft(sft, capsys):
 
 def test_a_named_dpo_model_is_compared_with_its_true_parent(sft):
     sft()
-    train_dpo(max_steps=1)
+    dpo(max_steps=1)
     sft(seed=1)
     assert Path(find_parent(read_run(DPO))).name == "sft.old-1"
     results = evaluate_models(**QUICK, models=[SFT, DPO])
@@ -286,7 +290,7 @@ def test_a_named_dpo_model_is_compared_with_its_true_parent(sft):
 
 def test_the_same_recipe_with_other_weights_is_another_parent(sft):
     sft()
-    train_dpo(max_steps=1)
+    dpo(max_steps=1)
     sft()
     assert latest_checkpoint() == str(DPO)
     sft(seed=1, output_dir="other")
@@ -298,7 +302,7 @@ def test_lineage_goes_through_a_stage_between_and_back_to_the_base(sft, tiny):
     sft(output_dir="first")
     sft(model="first")
     sft(model=SFT, output_dir="between")
-    train_dpo("between", max_steps=1)
+    dpo("between", max_steps=1)
     assert latest_checkpoint() == str(DPO)
     sft(model=save_tiny("base"))
     save_tiny("base", initializer_range=0.1)

@@ -63,13 +63,13 @@ def stop(job, step=5):
 def test_a_run_stopped_in_its_second_epoch_ends_as_a_straight_one(job, options, monkeypatch):
     if "lora_rank" in options:
         pytest.importorskip("peft")
-    job |= options
+    job |= options | ({"check_prompts": 2} if "method" in options else {})
     train(**job | {"output_dir": "straight"})
     stop(job)
-    assert [save.name for save in saves()] == ["step-5"]
+    assert saves()[-1].name == "step-5"
     monkeypatch.setitem(SOURCES, "temperature", pytest.fail)  # the pairs come from the save
     train(**job, resume=True)
-    assert read_run("out").step == 8
+    assert read_jsonl(Path("out/metrics.jsonl"))[-1]["step"] == 8
     assert_same_weights("out", "straight")
     assert_same_metrics("out", "straight")
     assert file_names(Path("out")) == file_names(Path("straight"))

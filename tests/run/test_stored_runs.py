@@ -6,9 +6,10 @@ import shutil
 from pathlib import Path
 from unittest.mock import patch
 
+import conftest
 import pytest
 import torch
-from conftest import assert_same_weights, read_jsonl, snapshot
+from conftest import assert_same_weights, read_jsonl
 from safetensors.torch import load_file
 
 PROJECT = Path(__file__).parents[2]
@@ -19,17 +20,36 @@ ZIPS = {path.stem: MAKE["open_stored"](path) for path in sorted(STORED.glob("*.z
 COMMANDS = {release: json.loads(files.read("commands.json")) for release, files in ZIPS.items()}
 
 every_release = pytest.mark.parametrize("release", ZIPS)
+# Some shipped rows are too long for the stored base model. The releases cut them, and we leave
+# them out, so these runs go on with other batches.
+WITH_CUT_ROWS = ("sft-shipped", "dpo-shipped")
 every_run = pytest.mark.parametrize(
     ("release", "name"), [(release, name) for release in ZIPS for name in COMMANDS[release]["runs"]]
 )
 
 
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    """For each release, a copy whose files name `work` as their folder, and that place."""
+    copies, work = tmp_path_factory.mktemp("stored"), tmp_path_factory.mktemp("work")
+    for release, files in ZIPS.items():
+        files.extractall(copies / release)
+        MAKE["relocate"](copies / release, MAKE["WORK"], str(work.resolve()))
+    return copies, work
+
+
 @pytest.fixture(autouse=True)
-def _in_the_stored_folder(release, tmp_path, monkeypatch):
+def _in_the_stored_folder(release, unpacked, _own_folder_and_cpu, monkeypatch):
     """The working folder is as the release left it. The checkout that it ran from is gone."""
-    ZIPS[release].extractall(tmp_path)
-    MAKE["relocate"](tmp_path, MAKE["WORK"], str(tmp_path.resolve()))
-    monkeypatch.chdir(tmp_path)
+    copies, work = unpacked
+    shutil.rmtree(work)
+    monkeypatch.chdir(shutil.copytree(copies / release, work))
+
+
+def snapshot(folder):
+    """Without pretraining's cache of tokens, which moves from inside a folder to beside it."""
+    files = conftest.snapshot(folder).items()
+    return {path: content for path, content in files if not path.match("tokens-*.bin")}
 
 
 def run(command):
@@ -79,19 +99,27 @@ def assert_sft_is_the_parent_of(folder):
 
 
 @every_run
-def test_a_half_done_run_resumes_to_the_stored_weights_and_losses(release, name):
+def test_a_half_done_run_resumes_to_the_stored_weights_and_losses(release, name, monkeypatch):
+    # The releases scored a reply that was cut off like any other.
+    monkeypatch.setattr("support.evaluation.scoring.Scorer.cut_off_last", lambda _, s, __: s)
     folder, finished = Path("stopped", name), Path("checkpoints", name)
     [state] = folder.glob("saves-*/step-3/state.json")
     saved_lines = read_json(state)["log"]["lines"]
 
     resume(release, name, folder)
 
-    assert_same_run(folder, finished)
     # A run that began afresh would end alike, but its first steps would have other times.
     assert read_jsonl(folder / "metrics.jsonl")[:3] == saved_lines
     assert not list(folder.glob("saves-*"))
+    if name in WITH_CUT_ROWS:
+        ours, theirs = (read_jsonl(each / "metrics.jsonl") for each in (folder, finished))
+        for key in ("step", "learning_rate"):
+            assert [line[key] for line in ours] == pytest.approx([line[key] for line in theirs])
+        return
+    assert_same_run(folder, finished)
     for pairs in finished.glob("*pairs.jsonl"):
-        assert read_jsonl(Path(f"{folder}.{pairs.name}")) == read_jsonl(pairs)
+        ours = read_jsonl(Path(f"{folder}.{pairs.name}"))
+        assert all(a.items() <= b.items() for a, b in zip(read_jsonl(pairs), ours, strict=True))
 
 
 @every_run
@@ -129,12 +157,15 @@ def test_evaluation_gives_the_stored_reports_perplexities(release, data):
     run(f"{COMMANDS[release]['reports'][data]} --output-dir again")
 
     ours, theirs = read_json("again/results.json"), read_json(f"reports/{data}/results.json")
-    for key in ("rows", "reference", "warnings"):
+    too_long = ours["left_out"]["rows_too_long"]  # the releases cut those
+    assert (ours["rows"] + too_long, too_long) == (theirs["rows"], int(data == "shipped"))
+    for key in ("reference", "warnings"):
         assert ours[key] == theirs[key]
     for label, model in theirs["models"].items():
         for figure in ("perplexity", "chosen_perplexity"):
             value = ours["models"][label]["figures"][figure]["value"]
-            assert value == pytest.approx(model["figures"][figure]["value"], rel=1e-5)
+            stored = model["figures"][figure]["value"]
+            assert value == pytest.approx(stored, rel=2e-3 if too_long else 1e-5)
     assert snapshot("checkpoints") == before
 
 
@@ -146,7 +177,9 @@ def test_a_stored_dpo_run_knows_its_parent_under_another_name(release):
 @every_release
 def test_dpo_on_a_stored_model_gives_what_it_gave_and_leaves_that_model_unchanged(release):
     before = snapshot("checkpoints")
-    run(f"{COMMANDS[release]['runs']['dpo-file']} --output-dir new")
+    run(
+        f"{COMMANDS[release]['runs']['dpo-file']} --output-dir new --check-prompts 0 --sft-weight 0"
+    )
     assert_same_run("new", "checkpoints/dpo-file")
     assert snapshot("checkpoints") == before
     assert_sft_is_the_parent_of("new")

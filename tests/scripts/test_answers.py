@@ -100,7 +100,7 @@ def test_a_link_is_written_through_and_a_pipe_is_not_replaced(tiny, facts):
         run(tiny, data=facts, output="pipe")
 
 
-def test_a_lone_prompt_gets_the_template_and_a_bare_completion_row_a_note(trained, lively, capsys):
+def test_a_lone_prompt_gets_the_template_and_a_completion_row_does_if_asked(trained, lively):
     alone = write_jsonl(Path("alone.jsonl"), [{"prompt": QUESTIONS[0]}])
     Path("sheet.csv").write_text(f"Row ID,Question\r\n7,{QUESTIONS[1]}\r\n", "utf-8-sig")
     run(trained, data=[alone, "sheet.csv"])
@@ -110,7 +110,8 @@ def test_a_lone_prompt_gets_the_template_and_a_bare_completion_row_a_note(traine
     ]
     bare = write_jsonl(Path("bare.jsonl"), [{"prompt": QUESTIONS[0], "completion": "So."}])
     run(lively, data=bare, max_new_tokens=4)
-    assert "To apply it, pass --template instruction" in capsys.readouterr().out
+    [row] = read_jsonl(Path("answers.jsonl"))
+    assert [row["reply"]] == answer(QUESTIONS[:1], lively, max_new_tokens=4, template="none")
     run(lively, data=bare, max_new_tokens=4, template="instruction")
     [row] = read_jsonl(Path("answers.jsonl"))
     assert [row["reply"]] == answer(QUESTIONS[:1], lively, max_new_tokens=4)

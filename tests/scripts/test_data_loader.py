@@ -49,7 +49,7 @@ def test_an_export_is_unshifted_and_reads_back_the_same(tmp_path, facts, tiny):
 def test_an_export_never_replaces_other_data(facts, pairs, tiny):
     for path in (facts, pairs):
         before = path.read_text()
-        with pytest.raises(UserError, match="overwrite"):
+        with pytest.raises(UserError, match="another --export"):
             data_loader.main(LoaderSettings(data=facts, model=tiny, export=path))
         assert path.read_text() == before
 

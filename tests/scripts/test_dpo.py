@@ -223,7 +223,13 @@ def test_the_other_sources_choose_the_files_reply_or_the_best_score(tiny):
         return len(reply)
 
     [pair] = sample_pairs(
-        model, template, records, "best-of-n", Scorer("length", noted_length), samples=5
+        model,
+        template,
+        records,
+        "best-of-n",
+        Scorer("length", noted_length),
+        samples=5,
+        max_new_tokens=3,
     )
     assert len(scores) == 5
     assert len(pair.reply) == max(scores) > min(scores) == len(pair.rejected)

@@ -15,6 +15,8 @@ def run(lively, pairs, story, gradients):
 
     def run(method, **options):
         options = {"max_steps": 2, "grad_clip": 1e9, "val_fraction": 0} | options
+        if method in ("dpo", "grpo"):
+            options.setdefault("check_prompts", 0)
         gradients.clear()
         if method == "pretrain":
             train(method, story, **options)
@@ -88,9 +90,9 @@ def test_a_variant_takes_the_place_of_the_taught_loss(run, monkeypatch, method, 
     ("method", "plot", "options"),
     [
         ("pretrain", "loss.png", {}),
-        ("dpo", "reward_margin.png", {"sft_weight": 0.5}),
+        ("dpo", "reward_margin.png", {"sft_weight": 0.5, "check_prompts": 2}),
         ("reward", "accuracy.png", {}),
-        ("grpo", "reward.png", {"beta": 0.1, "num_iterations": 2}),
+        ("grpo", "reward.png", {"beta": 0.1, "num_iterations": 2, "check_prompts": 2}),
     ],
 )
 def test_a_run_draws_its_curves(run, method, plot, options):

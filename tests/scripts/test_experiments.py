@@ -59,7 +59,7 @@ def test_the_larger_run_is_predicted_without_being_fitted(story, monkeypatch):
     fitted, law = [], Law(1, 9, 9, 0.2, 0.2)
     monkeypatch.setattr(scaling_laws, "fit_law", lambda points: fitted.extend(points) or law)
     monkeypatch.setattr("pretrain.show_sample", lambda *_: None)
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path: path.touch())
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda _, path, **__: path.touch())
     grid = {"widths": [16, 32, 48], "budgets": [384, 800, 1200], "n_layer": 1}
     results = scaling_laws.main(ScalingSettings(data=story, **grid))
     assert [point.tokens for point in fitted] == [384, 768, 1152] * 3

@@ -172,7 +172,10 @@ def test_several_updates_share_their_samples(tiny, facts, sampled):
         (lambda prompt, reply, answer: len(reply), None),
     ],
 )
-def test_it_says_once_when_nothing_can_be_learned(lively, pairs, capsys, reward, advice):
+def test_it_says_once_when_nothing_can_be_learned(
+    lively, pairs, capsys, monkeypatch, reward, advice
+):
+    monkeypatch.setattr("support.lm.templates.Template.has_stopped", lambda *_: True)
     train_grpo(lively, "out", pairs, reward=reward, **QUICK | {"max_steps": 7})
     said = capsys.readouterr().out
     assert said.count("nothing can be learned") == bool(advice)

@@ -103,7 +103,7 @@ def test_a_pretrained_model_goes_through_every_later_step(story, pairs, template
     train_sft(pairs, model="base", max_steps=2, template=template)
     train_dpo(max_steps=2)
     results = evaluate_models(max_rows=3, max_new_tokens=4)
-    assert Path(results["models"]["base"]["model"]) == Path("base").resolve()
+    assert results["models"]["base"]["model"] == "base"
     assert list(results["models"]) == ["base", "SFT", "DPO"]
     assert results["data"] == pairs.name
     assert results["models"]["base"]["template"] == "instruction"
@@ -111,7 +111,7 @@ def test_a_pretrained_model_goes_through_every_later_step(story, pairs, template
 
 
 def test_sft_does_not_inherit_the_pretraining_text(story):
-    pretrain(story, "base", val_fraction=0.5)
+    pretrain(story, "base", val_fraction=0.5, block_size=512)
     data = load_data(DataSettings(), "base")
     assert (data.settings.data[0].name, len(data.held_out)) == ("training_data.jsonl", 103)
     assert data.template.name == "instruction"

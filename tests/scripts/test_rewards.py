@@ -139,7 +139,9 @@ def test_dpo_raises_a_reward_that_is_given_as_a_function(questions, lively):
     options = {"max_new_tokens": 4, "reward": letters}
     train_dpo(lively, "dpo", questions, learning_rate=3e-3, epochs=4, val_fraction=0.3, **options)
     pairs = read_jsonl(Path("dpo.pairs.jsonl"))
-    assert all(letters("", p["chosen"], "") > letters("", p["rejected"], "") for p in pairs)
+    for pair in pairs:
+        ranks = [(pair[f"{s}_stops"], letters("", pair[s], "")) for s in ("chosen", "rejected")]
+        assert ranks[0] > ranks[1]
     assert read_run("dpo").settings["reward"] == "letters"
 
     summary = evaluate_models(models=[lively, "dpo"], **options)
@@ -204,11 +206,16 @@ def test_the_default_reward_follows_the_answers(tiny, answer, reward):
     assert (settings.pairs_from, settings.reward) == ("reward", reward)
 
 
-def test_with_a_reward_the_files_answer_is_chosen_only_where_it_scores_higher(questions, tiny):
+def test_with_a_reward_the_files_answer_is_chosen_only_where_it_scores_higher(
+    questions, tiny, monkeypatch
+):
+    sample = load(tiny)[1].encode_reply("No.")
+    monkeypatch.setattr("dpo_pairs.Sampler.replies", lambda _, rows, *__: [sample] * len(rows))
+
     def odd(prompt, reply, answer):
         return reply == answer and int(answer[7:-1]) % 2
 
-    flags = {"pairs_from": "data", "max_new_tokens": 4, "val_fraction": 0}
+    flags = {"pairs_from": "data", "max_steps": 10, "val_fraction": 0, "check_prompts": 0}
     train_dpo(tiny, "out", questions, reward=odd, **flags)
     numbers = [int(pair["chosen"][7:-1]) for pair in read_jsonl(Path("out.pairs.jsonl"))]
     assert len(numbers) > 30
