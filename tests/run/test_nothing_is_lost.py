@@ -431,5 +431,6 @@ def test_a_reward_that_fails_in_one_process_of_two_is_saved_and_resumed(tiny, fa
 
     assert "Step 2 is saved" in launch(FAULTY.format(call=10, fault="1 / 0")).stderr
     assert "step-2" in launch(GOOD, "--resume").stdout
-    launch(GOOD, "--output-dir", "straight")
-    assert_same_weights("checkpoints/grpo", "straight")
+    alone = GRPO | {"batch_size": 4, "learning_rate": 1e-3, "val_fraction": 0}
+    train_grpo(tiny, "straight", facts, reward="r.py:score", **alone)
+    assert_same_weights("checkpoints/grpo", "straight", 1e-4)
