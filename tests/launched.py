@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,9 @@ if __name__ == "__main__":
     trim_extras(pytest.MonkeyPatch())
     if os.environ.get("ACCELERATE_USE_FSDP") == "true":
         pass_for_gpus()
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+        # Else it spends minutes compiling a faster all-reduce for CPUs.
+        import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     for job in json.loads(Path(sys.argv[1]).read_bytes()):
         if stop_at := job.pop("stop_at", None):
             # One process alone is told to stop. The other must follow it.

@@ -12,6 +12,7 @@ from conftest import (
     read_jsonl,
     save_tiny,
     signal_during,
+    write_jsonl,
 )
 from launched import train
 
@@ -37,6 +38,7 @@ def job(request, story, pairs, tiny):
     if method == "pretrain":
         return job | {"data": story}
     job |= {"data": pairs, "model": save_tiny("llama", "llama") if extra == "llama" else tiny}
+    job |= {"check_prompts": 0} if method == "dpo" else {}
     return job | {"lora_rank": 2 * (extra == "lora"), "gradient_checkpointing": "check" in extra}
 
 
@@ -68,8 +70,9 @@ def test_the_default_settings_learn_replies_sample_pairs_and_evaluate(facts, tin
         generate.main(generate.GenerateSettings(model="sft", prompt=question))
         assert capsys.readouterr().out == answer + "\n"
     train("dpo", facts, "sft", "dpo", max_steps=2, pairs_from="temperature")
+    new = write_jsonl(Path("new.jsonl"), [{"instruction": "What is a heap?", "response": "No."}])
     on_gpu, on_cpu = (
-        evaluate_models(facts, models=["sft", "dpo"], device=device)["models"]["sft"]["figures"]
+        evaluate_models(new, models=["sft", "dpo"], device=device)["models"]["sft"]["figures"]
         for device in ("cuda", "cpu")
     )
     assert on_gpu["stops"]["value"] == 1

@@ -28,6 +28,9 @@ from support.settings import TrainSettings
 @pytest.mark.parametrize(("method", "kind"), [("sft", "gpt2"), ("dpo", "llama"), ("sft", "gemma2")])
 def test_checkpointing_keeps_fewer_activations_and_changes_no_figure(pairs, method, kind):
     model, kept = save_tiny("model", kind, num_hidden_layers=4), {}
+    flags = {"max_steps": 3, "learning_rate": 1e-3} | (
+        {"check_prompts": 0} if method == "dpo" else {}
+    )
 
     def note(tensor):
         kept[name] += tensor.numel()
@@ -36,7 +39,7 @@ def test_checkpointing_keeps_fewer_activations_and_changes_no_figure(pairs, meth
     for name, options in (("plain", {}), ("checkpointed", {"gradient_checkpointing": True})):
         kept[name] = 0
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            train(method, pairs, model, name, max_steps=3, learning_rate=1e-3, **options)
+            train(method, pairs, model, name, **flags, **options)
     assert kept["checkpointed"] < 0.6 * kept["plain"]
     assert_same_metrics("plain", "checkpointed")
     assert_same_weights("plain", "checkpointed")
@@ -95,6 +98,7 @@ def test_qlora_learns_resumes_and_saves_an_ordinary_model(pairs, kind):
     ranks = {int(torch.linalg.matrix_rank(c, atol=1e-5)) for c in changes if c.ndim == 2}
     assert ranks == {0, 2}  # the adapters were added to the exact weights, not the rounded ones
 
+    flags["check_prompts"] = 0
     train("dpo", pairs, "sft", "dpo", **flags)
     lines = read_jsonl(Path("dpo/metrics.jsonl"))
     assert lines[0]["loss"] == pytest.approx(math.log(2), abs=1e-4)

@@ -72,7 +72,7 @@ def test_two_processes_train_and_resume_as_one_does(launcher, kind, story):
         Path("rare.py").write_text("def f(prompt, reply, answer):\n    return len(reply) > 2\n")
         grpo = {"method": "grpo", "reward": "rare.py:f", "group_size": 2, "max_new_tokens": 1}
         jobs["reward"] = jobs["sft"] | {"method": "reward"}
-        jobs["grpo"] = jobs["sft"] | grpo
+        jobs["grpo"] = jobs["sft"] | grpo | {"check_prompts": 0}
         jobs["grpo-options"] = jobs["grpo"] | {
             "max_new_tokens": 2,
             "beta": 0.1,
@@ -88,9 +88,7 @@ def test_two_processes_train_and_resume_as_one_does(launcher, kind, story):
         for name in resumed
     ]
     Path("jobs.json").write_text(json.dumps(launched))
-    tools = Path(sys.executable).parent  # DeepSpeed compiles a kernel with the ninja that is there
-    env = {"PYTHONPATH": str(PROJECT), "PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}
-    env |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    env = {"PYTHONPATH": str(PROJECT), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(
         [sys.executable, *launch_flags(launcher), PROJECT / "tests" / "launched.py", "jobs.json"],
         env=os.environ | env,
@@ -105,7 +103,7 @@ def test_two_processes_train_and_resume_as_one_does(launcher, kind, story):
     for name, job in jobs.items():
         train(**job, output_dir=f"{name}-alone", batch_size=4)
         assert_same_metrics(name, f"{name}-alone", 1e-4)
-        assert_same_weights(name, f"{name}-alone", 1e-4)
+        assert_same_weights(name, f"{name}-alone", job.get("learning_rate", 1e-3) / 10)
         assert read_run(name).step == read_run(f"{name}-alone").step
         assert type(load_plainly(name)) is type(load_plainly("model"))
     for name in resumed:

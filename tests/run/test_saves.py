@@ -117,6 +117,8 @@ def test_resuming_with_other_settings_or_data_names_what_differs(job, pairs):
 @pytest.mark.parametrize("method", ["sft", "dpo"])
 def test_a_resumed_run_keeps_the_defaults_that_it_began_with(job, method, monkeypatch):
     job |= {"method": method, "learning_rate": None}
+    if method == "dpo":
+        job["check_prompts"] = 0
     train(**job | {"output_dir": "straight"})
     stop(job)
     monkeypatch.setattr(TrainSettings, "rate_for_lora", lambda self, rate: 0.05)
@@ -244,8 +246,16 @@ def processes():
     if sys.platform != "linux":
         pytest.skip("needs a fork server, so that each process starts at once")
     context = multiprocessing.get_context("forkserver")
-    slow_imports = ["transformers.models.gpt2.modeling_gpt2", "matplotlib.figure", "deepspeed"]
-    context.set_forkserver_preload([*slow_imports, "transformers.models.auto.modeling_auto"])
+    lazy = [
+        "models.gpt2.modeling_gpt2",
+        "models.auto.modeling_auto",
+        "models.auto.tokenization_auto",
+    ]
+    others = [__name__, "matplotlib.backends.backend_agg", "deepspeed", "peft"]
+    context.set_forkserver_preload([*(f"transformers.{name}" for name in lazy), *others])
+    with pytest.MonkeyPatch.context() as patched:  # so that the server finds this file
+        patched.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+        multiprocessing.forkserver.ensure_running()
     return context
 
 
