@@ -1,6 +1,8 @@
 """Tiny random models, and small files written for the tests."""
 
+import gc
 import json
+import os
 import signal
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +11,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import transformers
+from matplotlib.figure import Figure
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
@@ -20,7 +23,7 @@ from support.rows.reading import read_data_file
 from support.run.log import RunLog
 from support.run.processes import Processes
 from support.settings import DataSettings
-from utils import load_tokenizer
+from utils import Sampling, load_tokenizer
 
 FACTS = [
     ("What is a stack?", "Last in, first out."),
@@ -166,6 +169,35 @@ def save_tiny(folder, kind="gpt2", tokenizer=None, **changes):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def trim_extras(monkeypatch):
+    """Plots, SFT's samples and flushing to the disk take far longer than a tiny run's training."""
+    run, report = "support.run.finishing", "support.evaluation.report"
+    for name in (f"{run}.plot_run", f"{report}.plot_run", f"{report}.plot_comparison"):
+        monkeypatch.setattr(name, lambda *_: Figure(figsize=(0.1, 0.1)))
+    monkeypatch.setattr("sft_train.Sampling", lambda **_: Sampling(max_new_tokens=2))
+    monkeypatch.setattr("os.fsync", lambda _: None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no later collection goes through all that was imported
+    if "PYTEST_XDIST_WORKER" in os.environ:  # the other cores are taken
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def _short_text(tmp_path_factory):
+    rows = [{"text": f"It rained for {n} days."} for n in range(12)]
+    return write_jsonl(tmp_path_factory.mktemp("general") / "text.jsonl", rows)
+
+
+@pytest.fixture(autouse=True)
+def _trimmed(request, monkeypatch, _short_text):
+    if not request.node.get_closest_marker("untrimmed"):
+        trim_extras(monkeypatch)
+        monkeypatch.setattr("support.evaluation.lineup.GENERAL_TEXT", _short_text)
 
 
 @pytest.fixture(autouse=True)

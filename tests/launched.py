@@ -4,10 +4,12 @@ import json
 import os
 import sys
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
+import pytest
 from accelerate import DistributedType, PartialState
-from conftest import pretrain, signal_during
+from conftest import pretrain, signal_during, trim_extras
 
 from dpo_train import train_dpo
 from grpo_train import train_grpo
@@ -37,8 +39,12 @@ def pass_for_gpus():
 
 
 if __name__ == "__main__":
+    trim_extras(pytest.MonkeyPatch())
     if os.environ.get("ACCELERATE_USE_FSDP") == "true":
         pass_for_gpus()
+    if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+        # Else it spends minutes compiling a faster all-reduce for CPUs.
+        import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     for job in json.loads(Path(sys.argv[1]).read_bytes()):
         if stop_at := job.pop("stop_at", None):
             # One process alone is told to stop. The other must follow it.

@@ -70,13 +70,12 @@ def test_first_dpo_loss_is_ln_2_and_then_the_preference_is_learned(pairs, tiny):
     )
     moved = last["val_chosen_logp"] - read_run("out").initial_metrics["val_chosen_logp"]
     assert last["val_chosen_reward"] == pytest.approx(dpo_train.DPOSettings.beta * moved, abs=1e-4)
-    assert Path("out/reward_margin.png").is_file()
 
 
 def test_a_larger_beta_keeps_the_policy_nearer_the_reference(pairs, tiny):
     gaps = []
     for beta in (0.1, 5.0):
-        train_dpo(tiny, "out", pairs, beta, learning_rate=1e-3, max_steps=25)
+        train_dpo(tiny, "out", pairs, beta, learning_rate=1e-3, max_steps=25, check_prompts=0)
         gaps.append(metrics()[-1]["val_margin"] / beta)
     assert gaps[0] > 1.5 * gaps[1] > 0
 

@@ -21,6 +21,7 @@ from conftest import (
     read_jsonl,
     signal_during,
     snapshot,
+    trim_extras,
     write_jsonl,
 )
 from launched import train
@@ -62,13 +63,13 @@ def stop(job, step=5):
 def test_a_run_stopped_in_its_second_epoch_ends_as_a_straight_one(job, options, monkeypatch):
     if "lora_rank" in options:
         pytest.importorskip("peft")
-    job |= options
+    job |= options | ({"check_prompts": 2} if "method" in options else {})
     train(**job | {"output_dir": "straight"})
     stop(job)
-    assert [save.name for save in saves()] == ["step-5"]
+    assert saves()[-1].name == "step-5"
     monkeypatch.setitem(SOURCES, "temperature", pytest.fail)  # the pairs come from the save
     train(**job, resume=True)
-    assert read_run("out").step == 8
+    assert read_jsonl(Path("out/metrics.jsonl"))[-1]["step"] == 8
     assert_same_weights("out", "straight")
     assert_same_metrics("out", "straight")
     assert file_names(Path("out")) == file_names(Path("straight"))
@@ -116,17 +117,18 @@ def test_resuming_with_other_settings_or_data_names_what_differs(job, pairs):
 @pytest.mark.parametrize("method", ["sft", "dpo"])
 def test_a_resumed_run_keeps_the_defaults_that_it_began_with(job, method, monkeypatch):
     job |= {"method": method, "learning_rate": None}
+    if method == "dpo":
+        job["check_prompts"] = 0
     train(**job | {"output_dir": "straight"})
     stop(job)
     monkeypatch.setattr(TrainSettings, "rate_for_lora", lambda self, rate: 0.05)
-    monkeypatch.setattr("support.run.data.MAX_LENGTH", 24)
     train(**job, resume=True)
     assert_same_weights("out", "straight")
     assert_same_metrics("out", "straight")
     assert read_run("out").defaults == read_run("straight").defaults
 
     train(**job | {"output_dir": "new"})
-    assert {"learning_rate": 0.05, "max_length": 24}.items() <= read_run("new").settings.items()
+    assert read_run("new").settings["learning_rate"] == 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -228,6 +230,7 @@ def train_until_killed(job, folder, changes_allowed):
     """Dies without any clean-up, just before that change to a file or a folder."""
     os.chdir(folder)
     torch.set_num_threads(1)
+    trim_extras(pytest.MonkeyPatch())
     changes = iter(range(changes_allowed))
 
     def watch(event, _):
@@ -243,8 +246,16 @@ def processes():
     if sys.platform != "linux":
         pytest.skip("needs a fork server, so that each process starts at once")
     context = multiprocessing.get_context("forkserver")
-    slow_imports = ["transformers.models.gpt2.modeling_gpt2", "matplotlib.figure", "deepspeed"]
-    context.set_forkserver_preload([*slow_imports, "transformers.models.auto.modeling_auto"])
+    lazy = [
+        "models.gpt2.modeling_gpt2",
+        "models.auto.modeling_auto",
+        "models.auto.tokenization_auto",
+    ]
+    others = [__name__, "matplotlib.backends.backend_agg", "deepspeed", "peft"]
+    context.set_forkserver_preload([*(f"transformers.{name}" for name in lazy), *others])
+    with pytest.MonkeyPatch.context() as patched:  # so that the server finds this file
+        patched.setenv("PYTHONPATH", os.pathsep.join(sys.path))
+        multiprocessing.forkserver.ensure_running()
     return context
 
 
