@@ -155,8 +155,8 @@ def training_loop(policy: Model, pairs: Pairs, reward: Scorer | None, run: Run) 
     policy, optimizer = run.prepare(policy, optimizer, scheduler)
     record_reference(policy, steps, [pairs.held_out, pairs.set_aside], run)
     variant = choose_variant(settings.loss, settings.label_smoothing, settings.length_normalize)
-    weights = {"beta": settings.beta, "sft_weight": settings.sft_weight}
-    loss_of = partial(batch_loss, **weights, variant=variant)
+    beta, sft_weight = settings.beta, settings.sft_weight
+    loss_of = partial(batch_loss, beta=beta, sft_weight=sft_weight, variant=variant)
 
     def validate() -> dict[str, float]:
         """The same metrics on pairs that the model never trains on, and the run's own check."""
