@@ -12,6 +12,10 @@ class RowError(UserError):
     """A fault in one row of a data file. The reader adds the file and line."""
 
 
+class NothingToLearnError(UserError):
+    """The reward tells no reply from another. Such a run has no step that is worth saving."""
+
+
 class Stopped(KeyboardInterrupt):
     """Ctrl-C or SIGTERM ended a run, which was saved. `resume=True` continues it."""
 

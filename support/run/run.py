@@ -21,7 +21,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from support.atomic import DRAFT, finished_files
 from support.console import only_a_note, say
-from support.errors import Stopped, UserError
+from support.errors import NothingToLearnError, Stopped, UserError
 from support.lm.hub import full_name, is_local, weights_fingerprint
 from support.lm.models import Model, load_config, load_model
 from support.lm.scalar_head import describes_scalar_head
@@ -129,7 +129,7 @@ class Run:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         with self._held:
-            if error and not isinstance(error, Stopped):
+            if error and not isinstance(error, Stopped | NothingToLearnError):
                 self._rescue.save_after(error, self._scheduler, self._signals)
 
     def _drop_unfinished_draft(self) -> None:
