@@ -19,7 +19,7 @@ from data_loader import Example, make_example
 from support.console import count, say, warn
 from support.errors import UserError
 from support.evaluation.baselines import length_baseline
-from support.evaluation.scoring import Scorer, check_yield, has_exact_answers, without_ties
+from support.evaluation.scoring import Scorer, check_yield, reward_for_answers, without_ties
 from support.evaluation.text_metrics import repetition, words
 from support.lm.models import Model
 from support.lm.templates import Template
@@ -46,8 +46,8 @@ class PairSettings(PolicySettings):
     worst sample (best-of-n). By default the file's own pairs if it has any, else reward."""
     reward: RewardName | None = None
     """What a good reply is: a name in rewards.py, FILE.py:FUNCTION, or a reward model's folder. By
-    default, for pairs by reward, exact-match if the answers are JSON or a few words, and else
-    no-repeats."""
+    default, for pairs by reward, exact-match if the answers are JSON or a few words, final-number
+    if they are numbers beside worked replies, and else no-repeats."""
     num_pairs: PositiveInt | None = None
     """Most training prompts to make a pair for. Some held-out prompts get one too. By default 400
     for pairs by a reward other than no-repeats or one-sentence, else 200."""
@@ -62,7 +62,7 @@ class PairSettings(PolicySettings):
     def dependent_defaults(self, rows: Sequence[Record]) -> dict[str, Any]:
         has_pairs = rows[0].rejected is not None and not self.reward
         source = self.pairs_from or (None if has_pairs else "reward")
-        usual = "exact-match" if has_exact_answers(rows) else "no-repeats"
+        usual = reward_for_answers(rows) or "no-repeats"
         reward = (self.reward or usual) if source == "reward" else None
         num_pairs = 400 if reward and reward not in OF_STYLE else 200
         own = {"pairs_from": source, "reward": reward, "num_pairs": num_pairs}
@@ -108,7 +108,7 @@ def draw_seeds(seed: int | None, samples: int) -> list[int | None]:
 def by_reward(sampler: Sampler, records: Sequence[Record], reward: Any) -> Sides:
     """The best reply found, against the greedy one. They may be the same.
 
-    If no sample gets full marks and the row's own answer does, that answer is the best.
+    If no sample gets full marks and the row's own reply does, or else its answer, that is the best.
     """
     model, template, seeds = sampler.model, sampler.template, sampler.seeds
     sampling = replace(CAREFUL, max_new_tokens=sampler.max_new_tokens)
@@ -142,14 +142,15 @@ def by_reward(sampler: Sampler, records: Sequence[Record], reward: Any) -> Sides
                 best[row], ranks[row] = reply, new
 
     for row, record in enumerate(records):
-        if record.reply and ranks[row] < perfect:
-            answer = template.encode_reply(record.reply, record.prompt)
-            score = reward(record, record.reply)
+        own = dict.fromkeys(filter(None, (record.reply, record.answer_text)))
+        for text in own if ranks[row] < perfect else ():
+            score = reward(record, text)
             # A reward of your own has no known full marks, so there the answer need only win.
             if score >= reward.full_marks or (
                 reward.full_marks == math.inf and score > ranks[row][1]
             ):
-                best[row] = answer
+                best[row] = template.encode_reply(text, record.prompt)
+                break
     return list(zip(best, greedy, strict=True))
 
 

@@ -243,7 +243,9 @@ def greedy_metrics(
         "reward": [reward(record, text, ended) for record, text, ended in rows] if reward else [],
         "length": [len(reply) - ended for reply, ended in zip(replies, stops, strict=True)],
         "stops": stops,
-        "exact_match": [ended and same_text(text, r.reply) for r, text, ended in rows if r.reply],
+        "exact_match": [
+            ended and same_text(text, r.answer_text) for r, text, ended in rows if r.answer_text
+        ],
     }
     return {name: fmean(values) for name, values in metrics.items() if values}
 

@@ -230,11 +230,12 @@ def _copying(questions: list[Record], trained_on: list[Record]) -> dict[str, Any
     if not (questions and trained_on):
         return None
     copied = nearest_answers(questions, trained_on)
-    answers, keys = [row.reply for row in questions], [row.key for row in questions]
-    return {
-        name: estimate(by_prompt(mean_of(map(metric, copied, answers)), keys))
-        for name, metric in (("rouge_l", rouge_l), ("exact_match", same_text))
+    scores = {
+        "rouge_l": map(rouge_l, copied, [row.reply for row in questions]),
+        "exact_match": map(same_text, copied, [row.answer_text for row in questions]),
     }
+    keys = [row.key for row in questions]
+    return {name: estimate(by_prompt(mean_of(each), keys)) for name, each in scores.items()}
 
 
 def _replies(results: list[Measured], lineup: Lineup) -> list[dict[str, Any]]:
@@ -252,7 +253,7 @@ def _replies(results: list[Measured], lineup: Lineup) -> list[dict[str, Any]]:
     questions = [
         {
             "prompt": prompt_text(record.prompt),
-            "answer": record.reply,
+            "answer": record.answer_text,
             "replies": {
                 each.entrant.label: _describe_row(each.prompts.get(place)) for each in results
             },

@@ -97,16 +97,16 @@ class Figure(NamedTuple):
     may_be_share: bool = True  # false if it can pass 1, even where every row has 0
 
 
-def _against_the_answer(
-    metric: Callable[[str, str], float], reply: Reply, record: Record
-) -> float | None:
-    return metric(reply.text, record.reply) if record.reply else None
+def _overlap(reply: Reply, record: Record) -> float | None:
+    """With the row's own wording, which is its worked reply if it has one."""
+    return rouge_l(reply.text, record.reply) if record.reply else None
 
 
 def _matches(row: PromptRow) -> float | None:
     """A reply that was cut off might have gone on to say anything."""
-    same = _against_the_answer(same_text, row.greedy, row.record)
-    return same and row.greedy.stops
+    if not row.record.answer_text:
+        return None
+    return row.greedy.stops and same_text(row.greedy.text, row.record.answer_text)
 
 
 # To add a metric of generated replies, add an entry with `of_prompt`. Its mean and interval then
@@ -128,13 +128,13 @@ FIGURES = {
         "Greedy ROUGE-L",
         ".3f",
         +1,
-        of_prompt=lambda row: _against_the_answer(rouge_l, row.greedy, row.record),
+        of_prompt=lambda row: _overlap(row.greedy, row.record),
     ),
     "rouge_l_sampled": Figure(
         "Sampled ROUGE-L",
         ".3f",
         +1,
-        of_prompt=lambda row: _against_the_answer(rouge_l, row.sample, row.record),
+        of_prompt=lambda row: _overlap(row.sample, row.record),
     ),
     "repetition": Figure(
         "Repetition", ".1%", -1, of_prompt=lambda row: repetition(row.greedy.text)

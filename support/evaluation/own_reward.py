@@ -6,7 +6,7 @@ from typing import Any
 
 from support.errors import UserError
 from support.evaluation.learned_reward import LearnedReward
-from support.evaluation.scoring import Scorer, has_exact_answers, shipped_reward
+from support.evaluation.scoring import Scorer, reward_for_answers, shipped_reward
 from support.lm.hub import weights_fingerprint
 from support.rows.records import Record
 from support.run.run_file import RunFile
@@ -25,14 +25,13 @@ def default_reward(
     owners = {run.settings.get("reward"): name for name, run in runs.items()}
     owners.pop(None, None)
     if not owners:
-        is_exact = rows and has_exact_answers(rows)
-        return shipped_reward("exact-match" if is_exact else "no-repeats", shipped)
+        return shipped_reward(reward_for_answers(rows) or "no-repeats", shipped)
 
     last = [run for run in runs.values() if run.settings.get("reward")][-1]
     reward = shipped_reward(last.settings["reward"], shipped) or _reward_model(last, machine)
     for used, name in owners.items():
         if reward and used == reward.name:
-            if not reward.needs_answer or all(row.reply for row in rows):
+            if not reward.needs_answer or all(row.answer_text for row in rows):
                 continue
             remedy, reward = "It needs answers, so pass a --data whose rows all have one.", None
         elif used in list(shipped) or _is_file(str(used)):

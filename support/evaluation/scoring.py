@@ -2,8 +2,10 @@
 
 import hashlib
 import inspect
+import json
 import math
 import os
+import re
 import runpy
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +16,7 @@ from typing import Any
 from support.console import count, excerpt, say
 from support.errors import UserError, first_line
 from support.evaluation.learned_reward import LearnedReward
+from support.evaluation.text_metrics import words
 from support.lm.hub import weights_fingerprint
 from support.lm.templates import Template
 from support.rows.records import Record, prompt_text
@@ -65,7 +68,7 @@ class Scorer:
 
     def check_answers(self, records: Sequence[Record]) -> None:
         for record in records if self.needs_answer else ():
-            if not record.reply:
+            if not record.answer_text:
                 raise UserError(
                     f"{record.place('The data')}: the reward {self.name} compares with the row's "
                     'answer, and there is none. Add an "answer", name its column with '
@@ -74,7 +77,7 @@ class Scorer:
 
     def _call(self, record: Record, reply: str) -> Any:
         try:
-            return self.function(prompt_text(record.prompt), reply, record.reply)
+            return self.function(prompt_text(record.prompt), reply, record.answer_text)
         except (Exception, SystemExit) as error:  # the user's code may raise anything
             raise self._fault(f"raised {_described(error)}", reply) from error
 
@@ -133,10 +136,27 @@ def shipped_reward(name: str | None, shipped: Mapping[str, Any]) -> Scorer | Non
     return load_reward(name, shipped) if name in list(shipped) else None
 
 
-def has_exact_answers(records: Sequence[Record]) -> bool:
-    """Whether most answers are JSON or a few words, so that a reply is either right or wrong."""
-    exact = (len(r.reply.split()) <= 4 or r.reply.lstrip()[0] in "{[" for r in records)
-    return all(record.reply.strip() for record in records) and sum(exact) >= 0.8 * len(records)
+def reward_for_answers(records: Sequence[Record]) -> str | None:
+    """The shipped reward that tells a right reply from a wrong one, if the answers allow that."""
+    answers = [record.answer_text.strip() for record in records]
+    if not (answers and all(answers)):
+        return None
+    # A worked reply never equals its bare result, so exact-match would train the working away.
+    bare = [a for a, r in zip(answers, records, strict=True) if r.reply.strip() in ("", a)]
+    if sum(map(_is_exact, bare)) >= 0.8 * len(answers):
+        return "exact-match"
+    are_numbers = all(re.fullmatch(r"-?[\d.,/]*\d", answer) for answer in answers)
+    return "final-number" if are_numbers else None
+
+
+def _is_exact(answer: str) -> bool:
+    """JSON, or a few words. Where a script has no spaces, `words` counts its characters."""
+    if len(answer) <= 60 and len(answer.split()) <= 4 and len(words(answer)) <= 8:
+        return True
+    try:
+        return isinstance(json.loads(answer), dict | list)
+    except (ValueError, RecursionError):
+        return False
 
 
 def _run(path: Path) -> dict[str, Any]:
@@ -180,8 +200,8 @@ def check_yield(records: list[Record], sides: _Sides, template: Template, reward
     else:
         cause = f"the model already gets full marks on {full:,}"
         remedy = "Give it harder prompts as --data, or raise --num-pairs."
-    if not reward.needs_answer and all(record.reply for record in records):
-        towards = "exact-match" if has_exact_answers(records) else "rouge-l"
+    if not reward.needs_answer and all(record.answer_text for record in records):
+        towards = reward_for_answers(records) or "rouge-l"
         remedy = f"To teach it the rows' own answers, run this with --reward {towards}."
     raise UserError(
         f"There is nothing to learn by the reward {reward.name}. It gave {count(found, 'pair')} "

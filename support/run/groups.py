@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from support.console import excerpt, say, warn
+from support.errors import NothingToLearnError
 
 _SHOW_EVERY = 5  # steps
 _WINDOW = 20  # groups
@@ -55,12 +56,21 @@ class GroupReport:
         self._name, self._full_marks, self._total = reward_name, full_marks, total_steps
         self._recent: deque[Group] = deque(maxlen=_WINDOW)
         self._has_warned = False
+        self._none_differed = False  # only a run that is watched from its first step can tell
 
     def watch(self, step: int, groups: Sequence[Group]) -> None:
         if step in (1, self._total) or step % _SHOW_EVERY == 0:
             _show(max(groups, key=lambda group: max(group.rewards) - min(group.rewards)))
-        self._recent.extend(groups)
+        if not self._recent or groups[-1].replies is not self._recent[-1].replies:
+            self._recent.extend(groups)  # once, though --num-iterations steps share them
+        self._none_differed = (step == 1 or self._none_differed) and all(g.is_equal for g in groups)
         equal = [group for group in self._recent if group.is_equal]
+        if self._none_differed and len(equal) == _WINDOW:
+            raise NothingToLearnError(
+                f"There is nothing to learn by the reward {self._name}, since in each of the first "
+                f"{_WINDOW} groups every reply got the same reward. No model was written, and "
+                f"yours is as it was. {self._advice(equal)}"
+            )
         has_enough = len(self._recent) == _WINDOW or step == self._total
         if has_enough and len(equal) >= 0.9 * len(self._recent) and not self._has_warned:
             self._has_warned = True
@@ -71,7 +81,7 @@ class GroupReport:
 
     def _advice(self, equal: list[Group]) -> str:
         usual = fmean(group.rewards[0] for group in equal)
-        mastered = "the model has mastered these prompts: stop here, or give it harder ones."
+        mastered = "the model has mastered these prompts: give it harder ones, or stop here."
         too_hard = (
             "give partial credit, raise --group-size or --max-new-tokens, or first show it some "
             "good replies with SFT."

@@ -169,17 +169,35 @@ def test_several_updates_share_their_samples(tiny, facts, sampled):
         ("exact-match", "They score 0 by exact-match. To get it started, give partial credit"),
         ("no-repeats", "the model has mastered these prompts"),
         (lambda prompt, reply, answer: 3, "They score 3. If that is high"),
-        (lambda prompt, reply, answer: len(reply), None),
     ],
 )
-def test_it_says_once_when_nothing_can_be_learned(
-    lively, pairs, capsys, monkeypatch, reward, advice
+def test_it_stops_and_writes_nothing_if_none_of_the_first_20_groups_differs(
+    lively, pairs, monkeypatch, sampled, reward, advice
 ):
     monkeypatch.setattr("support.lm.templates.Template.has_stopped", lambda *_: True)
-    train_grpo(lively, "out", pairs, reward=reward, **QUICK | {"max_steps": 7})
-    said = capsys.readouterr().out
-    assert said.count("nothing can be learned") == bool(advice)
-    assert (advice or "") in said
+    monkeypatch.setattr("support.lm.templates.Template.decode_reply", lambda *_: "Fine.")
+    options = QUICK | {"max_steps": 14, "num_iterations": 2}
+    with pytest.raises(UserError, match=f"nothing to learn.*{advice}") as caught:
+        train_grpo(lively, "out", pairs, reward=reward, **options)
+    assert sum(map(len, sampled)) == 20
+    assert not list(Path().glob("out/**/*.safetensors"))
+    assert not hasattr(caught.value, "__notes__")  # no advice to resume
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_run_whose_groups_become_equal_later_gets_one_note_and_runs_on(
+    lively, pairs, capsys, sampled, resumed
+):
+    def reward(prompt, reply, answer):
+        return 3 if sampled else len(reply)
+
+    options = QUICK | {"reward": reward, "max_steps": 8}
+    if resumed:
+        with signal_during(1), pytest.raises(Stopped):
+            train_grpo(lively, "out", pairs, **options)
+    train_grpo(lively, "out", pairs, resume=resumed, **options)
+    assert capsys.readouterr().out.count("nothing can be learned") == 1
+    assert read_run("out").step == 8
 
 
 def test_a_prompt_is_whole_or_left_out_and_counted(tiny, sampled, capsys):

@@ -198,6 +198,9 @@ def test_a_named_reward_with_too_few_pairs_says_why(questions, tiny, monkeypatch
         ("billing", "exact-match"),
         ('{"intent": "play", "artist": "the one that I like"}', "exact-match"),
         ("A stack is a list with one open end.", "no-repeats"),
+        ("[1] A stack is a list with one open end.", "no-repeats"),
+        ("栈是一种后进先出的数据结构。", "no-repeats"),
+        ("账单问题", "exact-match"),
     ],
 )
 def test_the_default_reward_follows_the_answers(tiny, answer, reward):
@@ -239,12 +242,17 @@ def test_it_takes_eight_pairs_or_a_tenth_of_the_prompts(instruction, capsys, pro
 
 
 @pytest.mark.parametrize(
-    ("options", "is_by_reward"),
-    [({"pairs_from": "reward"}, True), ({"pairs_from": "temperature"}, False), ({}, False)],
+    ("options", "epochs", "sft_weight"),
+    [
+        ({"reward": "no-repeats"}, 2, 0.5),
+        ({"reward": "exact-match"}, 1, 10),
+        ({"pairs_from": "temperature"}, 1, 0),
+        ({}, 1, 0),
+    ],
 )
-def test_only_pairs_by_reward_get_two_epochs_and_an_sft_loss(pairs, tiny, options, is_by_reward):
+def test_epochs_and_the_sft_loss_follow_the_reward(pairs, tiny, options, epochs, sft_weight):
     settings = load_data(DPOSettings(data=pairs, **options), tiny).settings
-    assert (settings.epochs == 2) == (settings.sft_weight > 0) == is_by_reward
+    assert (settings.epochs, settings.sft_weight) == (epochs, sft_weight)
 
 
 def test_a_run_that_names_no_source_of_pairs_gets_the_defaults_of_the_one_it_uses(
