@@ -171,6 +171,7 @@ def main(settings: MethodSettings) -> None:
     judge = _Judge(settings, data, reward, machine)
     if not judge.rows:
         raise UserError(f"{settings.model} has no held-out rows. Train it with --val-fraction 0.1.")
+    reward.check_answers(judge.rows)
     files = [folder / "results.json", folder / "reward_vs_kl.png"]
     check_outputs(files, settings.overwrite, data.settings.data)
     reference = load_model(settings.model, data.template, machine)

@@ -4,10 +4,11 @@ dpo_train.py makes its pairs by one, grpo_train.py learns by one, and evaluate.p
 Choose one of these with --reward NAME, or the folder that reward_train.py wrote with --reward DIR.
 Or write your own in a file, and pass --reward FILE.py:FUNCTION:
 
-    def brief(prompt: str, reply: str, answer: str) -> float:
+    def brief(reply: str) -> float:
         return -len(reply.split())
 
-`answer` is the data's own reply to the prompt, or empty. Higher is better.
+Higher is better. Parameters are filled by name: `prompt`, `reply`, `answer`, or any column of the
+row. `answer` is the row's answer, or else its own reply, or empty.
 
 The one idea: the model learns the reward, not what you meant by it. Ask what the laziest reply with
 full marks would be. For `brief` it is silence, and for `valid_json` it is {}.

@@ -1,7 +1,6 @@
 """Finds the function that --reward names, checks its numbers, and says if they give no pairs."""
 
 import hashlib
-import inspect
 import json
 import math
 import os
@@ -9,17 +8,18 @@ import re
 import runpy
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from support.console import count, excerpt, say
 from support.errors import UserError, first_line
 from support.evaluation.learned_reward import LearnedReward
+from support.evaluation.reward_arguments import Arguments
 from support.evaluation.text_metrics import words
 from support.lm.hub import weights_fingerprint
 from support.lm.templates import Template
-from support.rows.records import Record, prompt_text
+from support.rows.records import Record
 from support.settings import REWARD_DIR, MachineSettings
 
 _NEED_ANSWER = ("exact-match", "final-number", "rouge-l")
@@ -29,10 +29,14 @@ _Sides = list[tuple[list[int], list[int]]]  # for each prompt, the ids of two re
 @dataclass(frozen=True)
 class Scorer:
     name: str
-    function: Callable[[str, str, str], Any]
+    function: Callable[..., Any]
     full_marks: float = math.inf  # no reply can score higher
     fingerprint: str | None = None  # of the file or the weights that it came from
     needs_answer: bool = False
+    _arguments: Arguments = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_arguments", Arguments(self.function, self.name))
 
     @property
     def only_the_answer(self) -> bool:
@@ -74,10 +78,18 @@ class Scorer:
                     'answer, and there is none. Add an "answer", name its column with '
                     "--response-column, or choose another --reward."
                 )
+        present = {name for record in records for name in record.cells[0]}
+        for name in self._arguments.columns(present):
+            if lacking := next((each for each in records if name not in each.columns), None):
+                raise UserError(
+                    f'{lacking.place("The data")}: the reward {self.name} takes "{name}", and the '
+                    "row has no such column. Add it, or rename the parameter."
+                )
 
     def _call(self, record: Record, reply: str) -> Any:
+        given = self._arguments.filled(record, reply)
         try:
-            return self.function(prompt_text(record.prompt), reply, record.answer_text)
+            return self.function(*given.args, **given.kwargs)
         except (Exception, SystemExit) as error:  # the user's code may raise anything
             raise self._fault(f"raised {_described(error)}", reply) from error
 
@@ -110,7 +122,7 @@ def load_reward(
         if wanted is None or wanted is function or spelled == name:
             return Scorer(name, function, full_marks=1.0, needs_answer=name in _NEED_ANSWER)
     if callable(wanted):
-        return _checked(Scorer(getattr(wanted, "__name__", type(wanted).__name__), wanted))
+        return Scorer(getattr(wanted, "__name__", type(wanted).__name__), wanted)
     file, _, name = str(wanted).rpartition(":")
     if not file.lower().endswith(".py"):
         folder = Path(os.path.expanduser(str(wanted))).absolute()  # noqa: PTH111 (never raises)
@@ -128,7 +140,7 @@ def load_reward(
     if not callable(found):
         raise UserError(f'{path} has no function "{name}". Check the name in --reward.')
     digest = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
-    return _checked(Scorer(str(wanted), found, fingerprint=digest))
+    return Scorer(str(wanted), found, fingerprint=digest)
 
 
 def shipped_reward(name: str | None, shipped: Mapping[str, Any]) -> Scorer | None:
@@ -165,16 +177,6 @@ def _run(path: Path) -> dict[str, Any]:
         return runpy.run_path(str(path))
     except (Exception, SystemExit) as error:
         raise UserError(f"{path} does not run: {_described(error)}. Correct it.") from error
-
-
-def _checked(scorer: Scorer) -> Scorer:
-    try:
-        inspect.signature(scorer.function).bind("prompt", "reply", "answer")
-    except (TypeError, ValueError):
-        raise UserError(
-            f"The reward {scorer.name} has other arguments. Make them (prompt, reply, answer)."
-        ) from None
-    return scorer
 
 
 def _described(error: Any) -> str:

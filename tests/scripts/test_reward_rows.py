@@ -1,5 +1,6 @@
 """What a reward gets from a row, and the rows that it cannot score."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,9 @@ from conftest import load, read_jsonl, read_rows, write_jsonl
 
 from dpo_train import DPOSettings, train_dpo
 from evaluate import evaluate_models
+from grpo_train import train_grpo
 from rewards import REWARDS
+from support.errors import UserError
 from support.evaluation.scoring import load_reward
 from support.run.data import load_data
 from utils import greedy_metrics
@@ -57,3 +60,60 @@ def test_dpo_chooses_the_worked_reply_if_the_reward_accepts_it_and_else_the_answ
 def test_worked_replies_do_not_get_exact_match_by_default(tiny, answer, reward):
     data = file_of([row | {"answer": answer} for row in WORKED])
     assert load_data(DPOSettings(data=data), tiny).settings.reward == reward
+
+
+ROW = {"question": "Reach 11.", "response": "2 + 9", "Numbers": [2, 5, 9], "the target": 11}
+QUICK = {"max_steps": 1, "group_size": 2, "max_new_tokens": 3, "check_prompts": 0}
+
+
+@pytest.mark.parametrize(
+    ("parameters", "expected"),
+    [
+        ("reply, numbers, the_target", ["So.", [2, 5, 9], 11]),
+        ("numbers, reply, the_target", [[2, 5, 9], "So.", 11]),
+        ("answer, /, *, reply, prompt", ["2 + 9", "So.", "Reach 11."]),
+        ("reply, scale=2, the_target=0", ["So.", 2, 11]),
+        ("reply", ["So."]),
+        ("p, reply, gold", ["Reach 11.", "So.", "2 + 9"]),
+        ("question, response, numbers", ["Reach 11.", "So.", "2 + 9"]),  # all three are columns
+        ("question, answer, reference", ["Reach 11.", "So.", "2 + 9"]),
+    ],
+)
+def test_parameters_are_filled_by_name_and_three_without_a_reply_by_order(parameters, expected):
+    seen, names = [], ", ".join(re.findall(r"[a-z_]+", parameters))
+    reward = eval(f"lambda {parameters}: seen.extend([{names}]) or 1", {"seen": seen})
+    load_reward(reward, REWARDS)(read_rows(ROW).records[0], "So.")
+    assert seen == expected
+
+
+def test_a_first_parameter_called_instruction_gets_the_whole_prompt():
+    [record] = read_rows({"instruction": "Add.", "input": "2, 9", "output": "11"}).records
+    assert load_reward(lambda instruction, reply, a: "2, 9" in instruction, REWARDS)(record, "")
+
+
+def test_keyword_arguments_take_the_rest_of_the_row():
+    reward = load_reward(lambda reply, **row: row["the_target"] + len(row["prompt"]), REWARDS)
+    assert reward(read_rows(ROW).records[0], "So.") == 11 + 9
+
+
+@pytest.mark.parametrize(
+    "reward",
+    [
+        lambda completions, **kwargs: 0,
+        lambda prompts, completions, answer, **kwargs: 0,
+        lambda data_source, solution_str, ground_truth, extra_info=None: 0,
+        lambda solution_str, ground_truth, method="strict": 0,
+        lambda completion, answer, prompt: 0,
+        lambda prompt, answer, response: 0,
+    ],
+)
+def test_a_function_for_another_tool_is_refused(reward):
+    with pytest.raises(UserError, match="call one of them reply"):
+        load_reward(reward, REWARDS)
+
+
+@pytest.mark.parametrize("reward", [lambda reply, target: 0, lambda prompt, reply, target: 0])
+def test_a_row_without_a_column_that_the_reward_takes_is_named(tiny, reward):
+    data = file_of([{"question": "Reach 3.", "target": 3}, {"question": "Reach it."}])
+    with pytest.raises(UserError, match=r'line 2: .* takes "target"'):
+        train_grpo(tiny, "out", data, reward=reward, val_fraction=0, **QUICK)

@@ -93,12 +93,12 @@ def test_a_reward_file_gets_prompt_reply_and_answer_and_may_import_its_neighbour
         ("own.py", "folder, FILE.py:FUNCTION"),
         ("none.py:f", "none.py does not exist"),
         ("own.py:g", 'no function "g"'),
-        ("own.py:two", r"Make them \(prompt, reply, answer\)"),
+        ("own.py:two", "call one of them reply"),
         ("broken.py:f", r"broken.py does not run: SyntaxError .*line 1"),
     ],
 )
 def test_a_reward_that_cannot_be_used_is_refused_before_any_model_is_read(wanted, message):
-    Path("own.py").write_text("def two(prompt, reply): return 1")
+    Path("own.py").write_text("def two(prompt, text): return 1")
     Path("broken.py").write_text("def f(:")
     for step in (train_dpo, evaluate_models):
         with pytest.raises(UserError, match=message):
