@@ -315,7 +315,7 @@ GOOD = "def score(prompt, reply, answer):\n    return sum(map(ord, reply)) % 7\n
 FAULTY = """import os, signal, time
 calls = []
 
-def score(prompt, reply, answer):
+def score(prompt, reply):
     calls.append(0)
     if len(calls) == {call} and os.environ.get("RANK", "1") == "1":
         {fault}
