@@ -28,7 +28,7 @@ from support.console import heading, say, show_table
 from support.errors import UserError
 from support.evaluation.experiment_plots import plot_methods
 from support.evaluation.metrics import Estimate, by_prompt, estimate, mean_of
-from support.evaluation.scoring import Scorer, load_reward
+from support.evaluation.scoring import Scorer, load_reward, with_scorable_rows
 from support.evaluation.unseen import TrainedOn
 from support.lm.devices import Machine, set_up_machine
 from support.lm.models import Model, load_model
@@ -168,10 +168,9 @@ def main(settings: MethodSettings) -> None:
     machine, folder = set_up_machine(settings), settings.output_dir
     reward = load_reward(settings.reward, REWARDS, settings)
     data = load_data(DataSettings(), settings.model, keep_template=True, needs_reply=False)
-    judge = _Judge(settings, data, reward, machine)
+    judge = _Judge(settings, with_scorable_rows(data, reward), reward, machine)
     if not judge.rows:
         raise UserError(f"{settings.model} has no held-out rows. Train it with --val-fraction 0.1.")
-    reward.check_answers(judge.rows)
     files = [folder / "results.json", folder / "reward_vs_kl.png"]
     check_outputs(files, settings.overwrite, data.settings.data)
     reference = load_model(settings.model, data.template, machine)

@@ -29,7 +29,7 @@ from support.cli import from_keywords, run_script
 from support.commands import command
 from support.console import say
 from support.errors import UserError
-from support.evaluation.scoring import Scorer, load_reward, shipped_reward
+from support.evaluation.scoring import Scorer, load_reward, shipped_reward, with_scorable_rows
 from support.lm.models import Model
 from support.rows.pair_files import check_pairs
 from support.rows.records import IGNORE, Record
@@ -205,7 +205,7 @@ def train(settings: DPOSettings) -> Model:
     data = load_data(settings, settings.model, keep_template=True, needs_reply=needs_reply)
     check_pairs(data.train + data.held_out, may_mix=bool(settings.pairs_from or settings.reward))
     if reward := reward or shipped_reward(data.settings.reward, REWARDS):
-        reward.check_answers(data.train + data.held_out)
+        data = with_scorable_rows(data, reward)
     with Run(
         "dpo",
         data,

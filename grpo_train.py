@@ -24,7 +24,7 @@ from support.cli import from_keywords, run_script
 from support.commands import command
 from support.console import say
 from support.errors import UserError
-from support.evaluation.scoring import Scorer, load_reward, shipped_reward
+from support.evaluation.scoring import Scorer, load_reward, shipped_reward, with_scorable_rows
 from support.lm.models import Model, load_model
 from support.rows.pair_files import check_pairs
 from support.rows.reading import is_shipped
@@ -200,7 +200,7 @@ def train(settings: GRPOSettings) -> Model:
             "GRPO needs to know what a good reply to this data is. Pass --reward with "
             f"FILE.py:FUNCTION, a reward model's folder, or one of {', '.join(REWARDS)}."
         )
-    reward.check_answers(data.train + data.held_out)
+    data = with_scorable_rows(data, reward)
     with Run(
         "grpo",
         data,

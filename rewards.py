@@ -18,30 +18,32 @@ import json
 import re
 from collections.abc import Callable
 from decimal import Decimal
+from typing import Any
 
 from support.evaluation import text_metrics
 
-Reward = Callable[[str, str, str], float]
+Answer = str | list[Any] | dict[str, Any]
+Reward = Callable[[str, str, Answer], float]
 
 
-def no_repeats(prompt: str, reply: str, answer: str) -> float:
+def no_repeats(prompt: str, reply: str, answer: Answer) -> float:
     """The share of the reply's three-word runs that it has not said before. Silence gets 0."""
     return 1 - text_metrics.repetition(reply) if reply.strip() else 0.0
 
 
-def one_sentence(prompt: str, reply: str, answer: str) -> float:
+def one_sentence(prompt: str, reply: str, answer: Answer) -> float:
     """1 for one finished sentence of 6 to 25 words. Without those limits, "Yes." would pass."""
     sentences = re.split(r"""[.!?]+["')]*(?:\s+|$)|\n""", reply.strip())
     is_one = len(sentences) == 2 and not sentences[1]
     return float(is_one and 6 <= len(reply.split()) <= 25)
 
 
-def exact_match(prompt: str, reply: str, answer: str) -> float:
+def exact_match(prompt: str, reply: str, answer: Answer) -> float:
     """1 if the reply is the answer, but for the space around it."""
-    return float(text_metrics.same_text(reply, answer))
+    return float(text_metrics.is_the_answer(reply, answer))
 
 
-def valid_json(prompt: str, reply: str, answer: str) -> float:
+def valid_json(prompt: str, reply: str, answer: Answer) -> float:
     """1 if the whole reply is a JSON object or array."""
     try:
         value = json.loads(reply, parse_constant=int)  # int refuses NaN, which is not JSON
@@ -50,9 +52,9 @@ def valid_json(prompt: str, reply: str, answer: str) -> float:
     return float(isinstance(value, dict | list))
 
 
-def final_number(prompt: str, reply: str, answer: str) -> float:
+def final_number(prompt: str, reply: str, answer: Answer) -> float:
     """1 if the reply's last number is the answer's last number, as in a worked sum."""
-    ours, theirs = _last_number(reply), _last_number(answer)
+    ours, theirs = _last_number(reply), _last_number(text_metrics.as_text(answer))
     return float(ours is not None and ours == theirs)
 
 
@@ -63,9 +65,9 @@ def _last_number(text: str) -> Decimal | None:
     return Decimal(numbers[-1]) if numbers else None
 
 
-def rouge_l(prompt: str, reply: str, answer: str) -> float:
+def rouge_l(prompt: str, reply: str, answer: Answer) -> float:
     """How much of the answer's wording the reply shares. Chapter 4 explains it."""
-    return text_metrics.rouge_l(reply, answer)
+    return text_metrics.rouge_l(reply, text_metrics.as_text(answer))
 
 
 # Each of these gives 0 at worst, and 1 at best. The first is DPO's default.

@@ -20,7 +20,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from support.console import counting
 from support.evaluation.scoring import Scorer
-from support.evaluation.text_metrics import same_text
+from support.evaluation.text_metrics import is_the_answer
 from support.fast.output_layer import fits_in_memory, packed_log_probs, packed_logits
 from support.fast.packing import can_pack
 from support.lm.decoding import bos_token, context_length, decoders, evaluating, uniform_draws
@@ -244,7 +244,7 @@ def greedy_metrics(
         "length": [len(reply) - ended for reply, ended in zip(replies, stops, strict=True)],
         "stops": stops,
         "exact_match": [
-            ended and same_text(text, r.answer_text) for r, text, ended in rows if r.answer_text
+            ended and is_the_answer(text, r.answer) for r, text, ended in rows if r.answer_text
         ],
     }
     return {name: fmean(values) for name, values in metrics.items() if values}

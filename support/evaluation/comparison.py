@@ -30,7 +30,7 @@ from support.evaluation.metrics import (
     wins,
 )
 from support.evaluation.scoring import Scorer
-from support.evaluation.text_metrics import rouge_l, same_text
+from support.evaluation.text_metrics import is_the_answer, rouge_l
 from support.evaluation.verdict import extremes, verdict
 from support.rows.records import Record, prompt_text
 
@@ -232,7 +232,7 @@ def _copying(questions: list[Record], trained_on: list[Record]) -> dict[str, Any
     copied = nearest_answers(questions, trained_on)
     scores = {
         "rouge_l": map(rouge_l, copied, [row.reply for row in questions]),
-        "exact_match": map(same_text, copied, [row.answer_text for row in questions]),
+        "exact_match": map(is_the_answer, copied, [row.answer for row in questions]),
     }
     keys = [row.key for row in questions]
     return {name: estimate(by_prompt(mean_of(each), keys)) for name, each in scores.items()}

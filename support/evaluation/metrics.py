@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
-from support.evaluation.text_metrics import loops, repetition, rouge_l, same_text
+from support.evaluation.text_metrics import is_the_answer, loops, repetition, rouge_l
 from support.rows.records import IGNORE, Record
 
 RESAMPLES = 2000
@@ -106,7 +106,7 @@ def _matches(row: PromptRow) -> float | None:
     """A reply that was cut off might have gone on to say anything."""
     if not row.record.answer_text:
         return None
-    return row.greedy.stops and same_text(row.greedy.text, row.record.answer_text)
+    return row.greedy.stops and is_the_answer(row.greedy.text, row.record.answer)
 
 
 # To add a metric of generated replies, add an entry with `of_prompt`. Its mean and interval then

@@ -43,6 +43,10 @@ class Arguments:
         if self._by_order and (not places or _is_for_another_tool(names)):
             raise _refused(title)
 
+    @property
+    def reads_the_row(self) -> bool:
+        return bool(self._signature.parameters.keys() - {"prompt", "reply"})
+
     def columns(self, present: Collection[str]) -> list[str]:
         """Those that every row must have, in a file that has these."""
         return [
@@ -53,7 +57,7 @@ class Arguments:
         ]
 
     def filled(self, record: Record, reply: str) -> inspect.BoundArguments:
-        usual = {"prompt": prompt_text(record.prompt), "reply": reply, "answer": record.answer_text}
+        usual = {"prompt": prompt_text(record.prompt), "reply": reply, "answer": record.answer}
         if self._by_order:
             return self._signature.bind(*usual.values())
         values, bound = record.columns | usual, self._signature.bind_partial()

@@ -7,12 +7,12 @@ import os
 import re
 import runpy
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from support.console import count, excerpt, say
+from support.console import count, excerpt, say, warn
 from support.errors import UserError, first_line
 from support.evaluation.learned_reward import LearnedReward
 from support.evaluation.reward_arguments import Arguments
@@ -20,6 +20,7 @@ from support.evaluation.text_metrics import words
 from support.lm.hub import weights_fingerprint
 from support.lm.templates import Template
 from support.rows.records import Record
+from support.run.data import Data
 from support.settings import REWARD_DIR, MachineSettings
 
 _NEED_ANSWER = ("exact-match", "final-number", "rouge-l")
@@ -63,28 +64,54 @@ class Scorer:
         return [score if ended else floor for score, ended in zip(scores, stops, strict=True)]
 
     def _scores(self, record: Record, replies: Sequence[str]) -> list[float]:
-        self.check_answers([record])
+        if lack := self._lack(record, record.cells[0]):
+            raise UserError(f"{record.place('The data')}: {lack}")
         if isinstance(self.function, LearnedReward):
             values = self.function.scores(record.prompt, replies)
         else:
             values = [self._call(record, reply) for reply in replies]
         return list(map(self._number, values, replies))
 
-    def check_answers(self, records: Sequence[Record]) -> None:
-        for record in records if self.needs_answer else ():
-            if not record.answer_text:
-                raise UserError(
-                    f"{record.place('The data')}: the reward {self.name} compares with the row's "
-                    'answer, and there is none. Add an "answer", name its column with '
-                    "--response-column, or choose another --reward."
-                )
-        present = {name for record in records for name in record.cells[0]}
+    def check_answers(self, records: Sequence[Record], may_skip: bool = False) -> list[Record]:
+        """The rows that it can score. Any other is an error, unless `may_skip` is set."""
+        present, kept, faults = {name for row in records for name in row.cells[0]}, [], []
+        for record in records:
+            if not (fault := self._lack(record, present) or self._trial(record)):
+                kept.append(record)
+            else:
+                faults.append(f"{record.place('The data')}: {fault}")
+        if faults and not (may_skip and kept):
+            skip = f" Or pass --skip-bad-rows to go on without {count(len(faults), 'such row')}."
+            raise UserError(faults[0] + (skip if kept else ""))
+        if faults:
+            warn(f"skipped {count(len(faults), 'bad row')}. The first is {faults[0]}")
+        return kept
+
+    def _lack(self, record: Record, present: Collection[str]) -> str | None:
+        if self.needs_answer and not record.answer_text:
+            return (
+                f"the reward {self.name} compares with the row's answer, and there is none. Add an "
+                '"answer", name its column with --response-column, or choose another --reward.'
+            )
         for name in self._arguments.columns(present):
-            if lacking := next((each for each in records if name not in each.columns), None):
-                raise UserError(
-                    f'{lacking.place("The data")}: the reward {self.name} takes "{name}", and the '
-                    "row has no such column. Add it, or rename the parameter."
+            if name not in record.columns:
+                return (
+                    f'the reward {self.name} takes "{name}", and the row has no such column. Add '
+                    "it, or rename the parameter."
                 )
+        return None
+
+    def _trial(self, record: Record) -> str | None:
+        """Only a call can tell whether a function of the user's can read a row's values."""
+        is_own = math.isinf(self.full_marks) and not isinstance(self.function, LearnedReward)
+        if not (is_own and self._arguments.reads_the_row):
+            return None
+        reply = record.reply or record.answer_text or "I do not know."
+        try:
+            self._number(self._call(record, reply), reply)
+        except UserError as error:
+            return f"{error} If the row is at fault, mend that."
+        return None
 
     def _call(self, record: Record, reply: str) -> Any:
         given = self._arguments.filled(record, reply)
@@ -146,6 +173,21 @@ def load_reward(
 def shipped_reward(name: str | None, shipped: Mapping[str, Any]) -> Scorer | None:
     """For a default, which a stored run may supply. Only a command may have a file run."""
     return load_reward(name, shipped) if name in list(shipped) else None
+
+
+def with_scorable_rows(data: Data, reward: Scorer) -> Data:
+    rows = data.train + data.held_out
+    kept = set(map(id, reward.check_answers(rows, data.settings.skip_bad_rows)))
+    train, held_out = ([r for r in part if id(r) in kept] for part in (data.train, data.held_out))
+    if not train:
+        reward.check_answers(data.train)
+    return replace(
+        data,
+        train=train,
+        held_out=held_out,
+        held_out_fingerprint=data.held_out_fingerprint if held_out else "",
+        left_out=data.left_out + len(rows) - len(kept),
+    )
 
 
 def reward_for_answers(records: Sequence[Record]) -> str | None:

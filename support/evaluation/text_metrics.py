@@ -1,6 +1,8 @@
 """Figures that are read off a reply's words."""
 
+import json
 import unicodedata
+from typing import Any
 
 import regex
 
@@ -21,6 +23,20 @@ def words(text: str) -> list[str]:
 
 def same_text(reply: str, answer: str) -> bool:
     return tidy(reply.replace("\r\n", "\n")) == tidy(answer.replace("\r\n", "\n"))
+
+
+def as_text(answer: Any) -> str:
+    return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
+
+
+def is_the_answer(reply: str, answer: Any) -> bool:
+    """A list or an object may be written as any JSON with the same values."""
+    if isinstance(answer, str):
+        return same_text(reply, answer)
+    try:
+        return json.dumps(json.loads(reply), sort_keys=True) == json.dumps(answer, sort_keys=True)
+    except (ValueError, RecursionError):
+        return False
 
 
 def rouge_l(reply: str, reference: str) -> float:

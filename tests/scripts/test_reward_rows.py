@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from conftest import load, read_jsonl, read_rows, write_jsonl
@@ -12,7 +13,9 @@ from grpo_train import train_grpo
 from rewards import REWARDS
 from support.errors import UserError
 from support.evaluation.scoring import load_reward
+from support.rows.records import Record, ask
 from support.run.data import load_data
+from support.run.run_file import read_run
 from utils import greedy_metrics
 
 WORKED = [
@@ -117,3 +120,49 @@ def test_a_row_without_a_column_that_the_reward_takes_is_named(tiny, reward):
     data = file_of([{"question": "Reach 3.", "target": 3}, {"question": "Reach it."}])
     with pytest.raises(UserError, match=r'line 2: .* takes "target"'):
         train_grpo(tiny, "out", data, reward=reward, val_fraction=0, **QUICK)
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        ([1, 7], "[1,7]", "[7, 1]"),
+        ({"a": 1, "b": "é"}, '{"b":"é", "a":1}', '{"a": true, "b": "é"}'),
+    ],
+)
+def test_an_answer_may_be_a_list_or_an_object(answer, right, wrong):
+    [record] = read_rows({"question": "Which?", "answer": answer}, needs_reply=False).records
+    assert load_reward(lambda p, r, given: given == answer, REWARDS)(record, "") == 1
+    assert load_reward("exact-match", REWARDS).of_each(record, [right, wrong, "["]) == [1, 0, 0]
+    assert load_reward("rouge-l", REWARDS)(record, record.answer_text) == 1
+
+
+def near(reply, answer):
+    return -abs(len(reply) - int(answer))
+
+
+@pytest.mark.parametrize("train", [train_dpo, train_grpo])
+@pytest.mark.parametrize(("reward", "answer"), [(near, "odd"), ("exact-match", None)])
+def test_a_row_that_cannot_be_scored_is_found_before_training_or_skipped(
+    lively, capsys, train, reward, answer
+):
+    rows = [{"question": f"Count to {n}.", "answer": str(n)} for n in range(20)]
+    data = file_of([*rows, {"question": "Is 7 odd?", "answer": answer}])
+    options = {"reward": reward, "val_fraction": 0, "check_prompts": 0, "max_new_tokens": 3}
+    options |= {"batch_size": 21, "max_steps": 1}
+    with pytest.raises(UserError, match=r"line 21: .*--skip-bad-rows to go on without 1 such row"):
+        train(lively, "out", data, **options)
+    assert not Path("out").exists()
+
+    with patch("support.run.groups.GroupReport.watch"):  # a random model gets none right
+        train(lively, "out", data, skip_bad_rows=True, **options)
+    assert "skipped 1 bad row" in capsys.readouterr().out
+    trained_on = read_run("out").trained_on
+    assert trained_on
+    assert Record(ask("Is 7 odd?"), "").key not in trained_on
+
+
+def test_rows_are_not_skipped_if_none_would_be_left(tiny):
+    with pytest.raises(UserError, match=r"line \d+: The reward near raised ValueError") as caught:
+        data = file_of([row | {"answer": "odd"} for row in WORKED])
+        train_grpo(tiny, "out", data, reward=near, skip_bad_rows=True)
+    assert "--skip-bad-rows" not in str(caught.value)
