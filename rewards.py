@@ -17,10 +17,11 @@ full marks would be. For `brief` it is silence, and for `valid_json` it is {}.
 import json
 import re
 from collections.abc import Callable
-from decimal import Decimal
 from typing import Any
 
 from support.evaluation import text_metrics
+from support.evaluation.math_answers import same_result
+from support.evaluation.text_metrics import as_text, without_reasoning
 
 Answer = str | list[Any] | dict[str, Any]
 Reward = Callable[[str, str, Answer], float]
@@ -46,28 +47,20 @@ def exact_match(prompt: str, reply: str, answer: Answer) -> float:
 def valid_json(prompt: str, reply: str, answer: Answer) -> float:
     """1 if the whole reply is a JSON object or array."""
     try:
-        value = json.loads(reply, parse_constant=int)  # int refuses NaN, which is not JSON
+        value = json.loads(without_reasoning(reply), parse_constant=int)  # NaN is not JSON
     except (ValueError, RecursionError):
         return 0.0
     return float(isinstance(value, dict | list))
 
 
 def final_number(prompt: str, reply: str, answer: Answer) -> float:
-    """1 if the reply's last number is the answer's last number, as in a worked sum."""
-    ours, theirs = _last_number(reply), _last_number(text_metrics.as_text(answer))
-    return float(ours is not None and ours == theirs)
-
-
-def _last_number(text: str) -> Decimal | None:
-    # 1,200.50 is one number, and the dash of 5-3 is no sign.
-    text = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", text).replace("\N{MINUS SIGN}", "-")
-    numbers = re.findall(r"(?:(?<![\w)])-)?(?:\d+(?:\.\d+)?|(?<![\w.])\.\d+)", text)
-    return Decimal(numbers[-1]) if numbers else None
+    """1 if the reply's marked result, or else its last, equals the answer's, as 0.5 does 1/2."""
+    return float(same_result(without_reasoning(reply), answer))
 
 
 def rouge_l(prompt: str, reply: str, answer: Answer) -> float:
     """How much of the answer's wording the reply shares. Chapter 4 explains it."""
-    return text_metrics.rouge_l(reply, text_metrics.as_text(answer))
+    return text_metrics.rouge_l(without_reasoning(reply), without_reasoning(as_text(answer)))
 
 
 # Each of these gives 0 at worst, and 1 at best. The first is DPO's default.

@@ -15,6 +15,7 @@ from typing import Any
 from support.console import count, excerpt, say, warn
 from support.errors import UserError, first_line
 from support.evaluation.learned_reward import LearnedReward
+from support.evaluation.math_answers import has_result
 from support.evaluation.reward_arguments import Arguments
 from support.evaluation.text_metrics import words
 from support.lm.hub import weights_fingerprint
@@ -93,6 +94,11 @@ class Scorer:
                 f"the reward {self.name} compares with the row's answer, and there is none. Add an "
                 '"answer", name its column with --response-column, or choose another --reward.'
             )
+        if self.name == "final-number" and not has_result(record.answer):
+            return (
+                f'the answer "{excerpt(record.answer_text, 60)}" has no number for the reward '
+                "final-number to compare with. Mend it, or choose another --reward."
+            )
         for name in self._arguments.columns(present):
             if name not in record.columns:
                 return (
@@ -117,6 +123,8 @@ class Scorer:
         given = self._arguments.filled(record, reply)
         try:
             return self.function(*given.args, **given.kwargs)
+        except UserError:
+            raise
         except (Exception, SystemExit) as error:  # the user's code may raise anything
             raise self._fault(f"raised {_described(error)}", reply) from error
 

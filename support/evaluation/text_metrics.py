@@ -25,14 +25,20 @@ def same_text(reply: str, answer: str) -> bool:
     return tidy(reply.replace("\r\n", "\n")) == tidy(answer.replace("\r\n", "\n"))
 
 
+def without_reasoning(reply: str) -> str:
+    """What follows a <think> block. The template may have opened it, and it may never close."""
+    return reply.rpartition("</think>")[2].partition("<think>")[0]
+
+
 def as_text(answer: Any) -> str:
     return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
 
 
 def is_the_answer(reply: str, answer: Any) -> bool:
     """A list or an object may be written as any JSON with the same values."""
+    reply = without_reasoning(reply)
     if isinstance(answer, str):
-        return same_text(reply, answer)
+        return same_text(reply, without_reasoning(answer) or answer)
     try:
         return json.dumps(json.loads(reply), sort_keys=True) == json.dumps(answer, sort_keys=True)
     except (ValueError, RecursionError):

@@ -141,7 +141,9 @@ def near(reply, answer):
 
 
 @pytest.mark.parametrize("train", [train_dpo, train_grpo])
-@pytest.mark.parametrize(("reward", "answer"), [(near, "odd"), ("exact-match", None)])
+@pytest.mark.parametrize(
+    ("reward", "answer"), [(near, "odd"), ("final-number", "odd"), ("exact-match", None)]
+)
 def test_a_row_that_cannot_be_scored_is_found_before_training_or_skipped(
     lively, capsys, train, reward, answer
 ):
