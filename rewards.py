@@ -28,12 +28,13 @@ Reward = Callable[[str, str, Answer], float]
 
 
 def no_repeats(prompt: str, reply: str, answer: Answer) -> float:
-    """The share of the reply's three-word runs that it has not said before. Silence gets 0."""
-    return 1 - text_metrics.repetition(reply) if reply.strip() else 0.0
+    """The share of the reply's three-word runs that it has not said before. No words get 0."""
+    return 1 - text_metrics.repetition(reply) if text_metrics.words(reply) else 0.0
 
 
 def one_sentence(prompt: str, reply: str, answer: Answer) -> float:
     """1 for one finished sentence of 6 to 25 words. Without those limits, "Yes." would pass."""
+    reply = re.sub(r"\b(e\.g|i\.e|vs|Mrs?|Ms|Dr|Prof)\.", r"\1", without_reasoning(reply))
     sentences = re.split(r"""[.!?]+["')]*(?:\s+|$)|\n""", reply.strip())
     is_one = len(sentences) == 2 and not sentences[1]
     return float(is_one and 6 <= len(reply.split()) <= 25)
