@@ -22,11 +22,11 @@ class LearnedReward:
     """It reads text in its own template, so it can score a model that has another tokenizer."""
 
     def __init__(self, folder: Path, settings: MachineSettings) -> None:
-        if not describes_scalar_head(load_config(folder)):
+        if not describes_scalar_head(config := load_config(folder)):
             raise UserError(f"{folder} is no reward model. Give --reward a folder with one.")
         opened, self._machine = open_checkpoint(folder), choose_machine(settings)
         self._folder, self._template, self._context = folder, opened.template, opened.context
-        self.run = opened.run
+        self.run, self._pad = opened.run, config.get_text_config().pad_token_id
 
     @cached_property
     def _model(self) -> Model:
@@ -36,6 +36,17 @@ class LearnedReward:
     def __call__(self, prompt: str, reply: str, answer: str) -> float:
         return self.scores(ask(prompt), [reply])[0]
 
+    def _ending(self, reply: str, prompt: Prompt) -> list[int]:
+        """Up to the token that the head was trained to read. Ours read the end token. transformers
+        reads the last of a whole chat that is not padding, and that is often a line break."""
+        ids = self._template.encode_reply(reply, prompt)
+        if self.run:
+            return ids
+        ids = ids + ([] if isinstance(prompt, str) else self._template.closing_ids)
+        while ids and ids[-1] == self._pad:
+            ids.pop()
+        return ids
+
     @torch.no_grad()
     def scores(self, prompt: Prompt, replies: Sequence[str]) -> list[float]:
         """Past the model's context, a sequence loses its start. Equal replies score the same."""
@@ -43,7 +54,7 @@ class LearnedReward:
         start = template.encode_prompt(prompt)
         kept = int(start[0] == template.bos)  # a BOS token stays
         sequences = [
-            start[:kept] + (start[kept:] + template.encode_reply(r, prompt))[kept - self._context :]
+            start[:kept] + (start[kept:] + self._ending(r, prompt))[kept - self._context :]
             for r in distinct
         ]
         size, found = max(_TOKENS_PER_BATCH // max(map(len, sequences)), 1), []

@@ -10,9 +10,12 @@ from conftest import (
     FACTS,
     assert_same_metrics,
     assert_same_weights,
+    assistant,
     read_jsonl,
     save_tiny,
     signal_during,
+    small_tokenizer,
+    user,
     write_jsonl,
 )
 
@@ -84,6 +87,43 @@ def test_plain_transformers_gives_the_same_scores_in_a_padded_batch(pairs, kind,
     texts = tokenizer.apply_chat_template(chats, tokenize=False)
     piped = transformers.pipeline("text-classification", "out", device="cpu")(texts, batch_size=4)
     assert [each["score"] for each in piped] == pytest.approx(ours, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen2"])
+@pytest.mark.parametrize(
+    ("end", "pad"),
+    [
+        ("<|im_end|>\n", "<|endoftext|>"),
+        ("<|im_end|>\n", "<|im_end|>"),
+        ("<|im_end|>", "<|endoftext|>"),
+        ("<|im_end|>", "<|im_end|>"),  # then transformers reads the reply's own last token
+        ("<|im_end|>", None),
+    ],
+)
+def test_a_model_trained_elsewhere_scores_as_it_does_in_transformers(kind, end, pad):
+    tokenizer = small_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '" + end + "' }}"
+        "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+    )
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        save_tiny("base", kind, tokenizer, initializer_range=0.2),
+        num_labels=1,
+        pad_token_id=pad and tokenizer.convert_tokens_to_ids(pad),
+    )
+    for part in (model, tokenizer):
+        part.save_pretrained("judge")
+    judge, tokenizer = (
+        load_reward("judge", REWARDS),
+        transformers.AutoTokenizer.from_pretrained("judge"),
+    )
+    for question, answer in FACTS[:3]:
+        ids = tokenizer.apply_chat_template(
+            [user(question), assistant(answer)], return_tensors="pt"
+        )
+        theirs = model(**ids).logits.item()
+        assert judge(Record(ask(question), ""), answer) == pytest.approx(theirs, abs=1e-4)
 
 
 def test_the_saved_folder_has_the_held_out_margin_that_was_logged(lively, pairs):
