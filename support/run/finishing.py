@@ -16,6 +16,7 @@ from support.console import only_a_note, say
 from support.lm.hub import full_name
 from support.lm.models import Model, save_model
 from support.lm.templates import Template
+from support.reward_sums import with_paths
 from support.rows.records import Record
 from support.run.checking import describe_choice
 from support.run.checkpoint import has_conversations
@@ -107,7 +108,9 @@ class Output:
         earlier, parent = data.parent, full_name(settings.model) if settings.model else ""
         flags = {name: value for name, value in vars(settings).items() if name not in _PLACES}
         if self.recipe.get("reward_file"):
-            flags["reward"] = str(Path(flags["reward"]).expanduser().resolve())
+            flags["reward"] = with_paths(
+                flags["reward"], lambda r: str(Path(r).expanduser().resolve())
+            )
         rows = [name for name in self.files if (draft / name).is_file()]
         return RunFile(
             id=fingerprint(self.recipe),

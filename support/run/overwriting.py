@@ -14,6 +14,7 @@ from support.console import say
 from support.errors import UserError
 from support.lm.hub import full_name
 from support.outputs import is_ours, not_ours, note_as_ours, say_moved
+from support.reward_sums import names_in
 from support.run.run_file import run_in
 from support.siblings import beside, next_number, old_place
 
@@ -31,8 +32,8 @@ def check_output_dir(
     folder = settings.output_dir
     if settings.model and str(folder.resolve()) == full_name(settings.model):
         raise UserError(f"{folder} holds the model to start from. Choose another --output-dir.")
-    reward = getattr(settings, "reward", None)
-    if reward and (folder / "config.json").is_file() and str(folder.resolve()) == full_name(reward):
+    rewards = map(full_name, names_in(getattr(settings, "reward", None)))
+    if (folder / "config.json").is_file() and str(folder.resolve()) in rewards:
         raise UserError(f"{folder} holds the reward model. Choose another --output-dir.")
     if folder.is_file():
         raise UserError(f"{folder} is a file. Choose a folder for --output-dir.")

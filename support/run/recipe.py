@@ -6,6 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from support.reward_sums import with_paths
 from support.settings import TrainSettings, flag
 
 Recipe = dict[str, Any]
@@ -33,7 +34,7 @@ def chooses_best(settings: TrainSettings) -> bool:
 def make_recipe(settings: TrainSettings, **facts: object) -> Recipe:
     flags = {name: value for name, value in asdict(settings).items() if name not in FREE}
     if isinstance(flags.get("reward"), str):  # its file or folder counts by content too
-        flags["reward"] = Path(flags["reward"]).name
+        flags["reward"] = with_paths(flags["reward"], lambda path: Path(path).name)
     if chooses_best(settings):
         flags["eval_every"] = settings.eval_every
     return json.loads(json.dumps(facts | {flag(name): value for name, value in flags.items()}))

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from support.errors import UserError
 from support.lm.hub import is_local, model_folder
+from support.reward_sums import with_paths
 from support.run.migration import migrate
 from support.run.stored_paths import found_path, stored_path
 from support.settings import TemplateName
@@ -56,7 +57,7 @@ class RunFile:
         settings = self.settings | {"data": list(map(convert, self.settings["data"]))}
         settings["val_data"] = settings.get("val_data") and convert(settings["val_data"])
         if self.recipe.get("reward_file"):  # then it is a path, and no rule's name
-            settings["reward"] = convert(settings["reward"])
+            settings["reward"] = with_paths(str(settings["reward"]), convert)
         return replace(
             self, parent=convert(self.parent), base=convert(self.base), settings=settings
         )

@@ -8,6 +8,7 @@ the path starts with "~/". Anything else is a name on the Hugging Face hub.
 import os
 from pathlib import Path
 
+from support.reward_sums import with_paths
 from support.rows.reading import PROJECT, is_shipped
 
 SHIPPED = "shipped:"
@@ -51,7 +52,7 @@ def shown_settings(settings: object) -> dict[str, str]:
         if isinstance(value, tuple | list):
             return ", ".join(shown(name, each) for each in value)
         is_path = isinstance(value, Path) or name in ("model", "reward")
-        return shown_path(str(value)) if is_path else str(value)
+        return with_paths(str(value), shown_path) if is_path else str(value)
 
     return {name: shown(name, value) for name, value in vars(settings).items()}
 
