@@ -28,11 +28,13 @@ from support.console import heading, say, show_table
 from support.errors import UserError
 from support.evaluation.experiment_plots import plot_methods
 from support.evaluation.metrics import Estimate, by_prompt, estimate, mean_of
-from support.evaluation.scoring import Scorer, load_reward, with_scorable_rows
+from support.evaluation.scorer import Scorer
+from support.evaluation.scoring import load_reward, with_scorable_rows
 from support.evaluation.unseen import TrainedOn
 from support.lm.devices import Machine, set_up_machine
 from support.lm.models import Model, load_model
 from support.outputs import check_outputs, writing
+from support.reward_sums import with_paths
 from support.rows.records import IGNORE, Record
 from support.run.data import Data, load_data
 from support.run.lengths import USUAL_REPLY
@@ -197,7 +199,9 @@ def main(settings: MethodSettings) -> None:
     sizes = (2**power for power in range(settings.num_samples.bit_length()))
     results = {f"best of {n}" if n > 1 else "SFT": judge.best_of(n, rounds) for n in sizes}
     results |= {name: each | judge.describe(samples[name]) for name, each in trained.items()}
-    _publish(results, shown_path(reward.name), len(judge.rows), files, settings.overwrite)
+    _publish(
+        results, with_paths(reward.name, shown_path), len(judge.rows), files, settings.overwrite
+    )
 
 
 def _publish(

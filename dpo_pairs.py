@@ -19,11 +19,13 @@ from data_loader import Example, make_example
 from support.console import count, say, warn
 from support.errors import UserError
 from support.evaluation.baselines import length_baseline
-from support.evaluation.scoring import Scorer, check_yield, reward_for_answers, without_ties
+from support.evaluation.scorer import Scorer
+from support.evaluation.scoring import check_yield, reward_for_answers, without_ties
 from support.evaluation.text_metrics import repetition, words
 from support.lm.models import Model
 from support.lm.templates import Template
 from support.lm.tokenizer import Tokenizer, as_tokenizer
+from support.reward_sums import names_in
 from support.rows.pair_files import write_pairs
 from support.rows.records import IGNORE, Record, prompt_text
 from support.run.run import Run
@@ -35,7 +37,11 @@ Sides = list[tuple[list[int], list[int]]]  # for each prompt, the chosen and the
 CAREFUL = Sampling(temperature=0.7, top_k=40)
 WILD = Sampling(temperature=1.5, top_k=50)
 ORDINARY = Sampling(temperature=1.0, top_k=50)
-OF_STYLE = ("no-repeats", "one-sentence")  # rewards that ask for a habit, not for a right answer
+
+
+def is_of_style(reward: str | None) -> bool:
+    """Whether it asks for a habit, and not for a right answer."""
+    return bool(reward) and set(names_in(reward)) <= {"no-repeats", "one-sentence"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,9 +51,10 @@ class PairSettings(PolicySettings):
     against wild samples (temperature), the file's reply against a sample (data), or best against
     worst sample (best-of-n). By default the file's own pairs if it has any, else reward."""
     reward: RewardName | None = None
-    """What a good reply is: a name in rewards.py, FILE.py:FUNCTION, or a reward model's folder. By
-    default, for pairs by reward, exact-match if the answers are JSON or a few words, final-number
-    if they are numbers beside worked replies, and else no-repeats."""
+    """What a good reply is: a name in rewards.py, FILE.py:FUNCTION, or a reward model's folder.
+    Several are summed, and NAME=0.2 gives one a weight. By default, for pairs by reward,
+    exact-match if the answers are JSON or a few words, final-number if they are numbers beside
+    worked replies, and else no-repeats."""
     num_pairs: PositiveInt | None = None
     """Most training prompts to make a pair for. Some held-out prompts get one too. By default 400
     for pairs by a reward other than no-repeats or one-sentence, else 200."""
@@ -64,7 +71,7 @@ class PairSettings(PolicySettings):
         source = self.pairs_from or (None if has_pairs else "reward")
         usual = reward_for_answers(rows) or "no-repeats"
         reward = (self.reward or usual) if source == "reward" else None
-        num_pairs = 400 if reward and reward not in OF_STYLE else 200
+        num_pairs = 400 if reward and not is_of_style(reward) else 200
         own = {"pairs_from": source, "reward": reward, "num_pairs": num_pairs}
         return super().dependent_defaults(rows) | own
 

@@ -22,14 +22,15 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from torch import Tensor
 
 from data_loader import make_batch, plan_steps
-from dpo_pairs import OF_STYLE, Pair, Pairs, PairSettings, collect_pairs
+from dpo_pairs import Pair, Pairs, PairSettings, collect_pairs, is_of_style
 from dpo_pairs import create_preference_pairs as create_preference_pairs  # for your own code
 from rewards import REWARDS
 from support.cli import from_keywords, run_script
 from support.commands import command
 from support.console import say
 from support.errors import UserError
-from support.evaluation.scoring import Scorer, load_reward, shipped_reward, with_scorable_rows
+from support.evaluation.scorer import Scorer
+from support.evaluation.scoring import load_reward, shipped_reward, with_scorable_rows
 from support.lm.models import Model
 from support.rows.pair_files import check_pairs
 from support.rows.records import IGNORE, Record
@@ -75,7 +76,7 @@ class DPOSettings(PairSettings):
     def dependent_defaults(self, rows: Sequence[Record]) -> dict[str, Any]:
         of_pairs = super().dependent_defaults(rows)
         by_reward = of_pairs["pairs_from"] == "reward"
-        of_style = of_pairs["reward"] in OF_STYLE
+        of_style = is_of_style(of_pairs["reward"])
         # A wrong answer is mostly right tokens, so pushing it down needs a strong SFT term.
         return of_pairs | {
             "epochs": 2.0 if of_style else 1.0,

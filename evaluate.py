@@ -32,7 +32,7 @@ from support.evaluation.lineup import Entrant, EvaluateSettings, Lineup, choose_
 from support.evaluation.metrics import LossRow, PairRow, PromptRow, Reply, Side, Tally
 from support.evaluation.multiple_choice import grade
 from support.evaluation.report import publish, report_files
-from support.evaluation.scoring import Scorer
+from support.evaluation.scorer import Scorer
 from support.evaluation.sharing import without_paths
 from support.lm.decoding import bos_token, context_length, evaluating
 from support.lm.devices import set_up_machine

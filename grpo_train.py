@@ -24,7 +24,8 @@ from support.cli import from_keywords, run_script
 from support.commands import command
 from support.console import say
 from support.errors import UserError
-from support.evaluation.scoring import Scorer, load_reward, shipped_reward, with_scorable_rows
+from support.evaluation.scorer import Scorer
+from support.evaluation.scoring import load_reward, shipped_reward, with_scorable_rows
 from support.lm.models import Model, load_model
 from support.rows.pair_files import check_pairs
 from support.rows.reading import is_shipped
@@ -48,8 +49,9 @@ class GRPOSettings(PolicySettings):
     output_dir: Path = GRPO_DIR
     """Where the trained model goes."""
     reward: RewardName | None = None
-    """What a good reply is: a name in rewards.py, FILE.py:FUNCTION, or a reward model's folder. By
-    default one-sentence, but only for the shipped data."""
+    """What a good reply is: a name in rewards.py, FILE.py:FUNCTION, or a reward model's folder.
+    Several are summed, and NAME=0.2 gives one a weight. By default one-sentence, but only for the
+    shipped data."""
     group_size: TwoOrMore = 8
     """Replies to sample for each prompt."""
     epochs: PositiveFloat | None = None
@@ -204,7 +206,7 @@ def train(settings: GRPOSettings) -> Model:
     with Run(
         "grpo",
         data,
-        shown=("reward", "length", "stops", "entropy", "equal_groups", "kl"),
+        shown=("reward", *reward.part_names, "length", "stops", "entropy", "equal_groups", "kl"),
         plot="reward.png",
         has_reference=True,
         can_shard=False,  # each process needs the whole model, to sample from it

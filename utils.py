@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
 from support.console import counting
-from support.evaluation.scoring import Scorer
+from support.evaluation.scorer import Scorer
 from support.evaluation.text_metrics import is_the_answer
 from support.fast.output_layer import fits_in_memory, packed_log_probs, packed_logits
 from support.fast.packing import can_pack
@@ -217,10 +217,12 @@ def sample_groups(
         own = slice(start, start := start + len(own_seeds))
         texts = [template.decode_reply(reply, record.prompt) for reply in replies[own]]
         stops = [template.has_stopped(reply) for reply in replies[own]]
+        scores = reward.with_parts(record, texts, stops)
         group = Group(
             prompt=prompt,
             replies=replies[own],
-            rewards=reward.of_each(record, texts, stops),
+            rewards=scores.pop("reward"),
+            parts=scores,
             question=prompt_text(record.prompt),
             texts=texts,
             stops=stops,
@@ -239,8 +241,9 @@ def greedy_metrics(
     texts = list(map(template.decode_reply, replies, prompts))
     stops = list(map(template.has_stopped, replies))
     rows = list(zip(records, texts, stops, strict=True))
+    scores = [reward.with_parts(r, [text], [ended]) for r, text, ended in rows] if reward else []
     metrics: dict[str, Sequence[float]] = {
-        "reward": [reward(record, text, ended) for record, text, ended in rows] if reward else [],
+        **{name: [each[name][0] for each in scores] for name in (scores[0] if scores else ())},
         "length": [len(reply) - ended for reply, ended in zip(replies, stops, strict=True)],
         "stops": stops,
         "exact_match": [

@@ -17,6 +17,7 @@ from support.commands import command, script
 from support.config_files import read_config
 from support.console import say, visible
 from support.errors import Stopped, UserError, is_out_of_memory
+from support.reward_sums import as_sum, with_weight
 from support.settings import flag
 
 Settings = TypeVar("Settings")
@@ -111,7 +112,10 @@ def _parse(settings: type[Settings], description: str | None) -> Settings:
         if not any(f.name == "data" and get_origin(f.type) is tuple for f in fields(unchecked)):
             raise UserError("This script reads one --data. Join the files, or run it for each.")
         words = [*others, *(["--config", str(path)] if path else []), "--data", *found.data]
+    words = _with_one_reward(words)
     from_file = read_config(path, unchecked) if path else {}
+    if isinstance(rewards := from_file.get("reward"), list):
+        from_file["reward"] = _as_one(list(map(str, rewards)))
     for word in words:
         if word.startswith("--"):
             from_file.pop(_RIVALS.get(word[2:].partition("=")[0].replace("-", "_"), ""), None)
@@ -126,6 +130,18 @@ def _parse(settings: type[Settings], description: str | None) -> Settings:
         config=style,
     )
     return settings(**{name: value for name, value in vars(flags).items() if name != "config"})
+
+
+def _with_one_reward(words: list[str]) -> list[str]:
+    """Of several --reward flags, tyro would keep the last."""
+    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    finder.add_argument("--reward", nargs="*", action="extend", default=[])
+    found, others = finder.parse_known_args(words)
+    return [*others, "--reward", _as_one(found.reward)] if len(found.reward) > 1 else words
+
+
+def _as_one(rewards: list[str]) -> str:
+    return rewards[0] if len(rewards) == 1 else as_sum(map(with_weight, rewards))
 
 
 def _how_to_continue(settings: type) -> str:

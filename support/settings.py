@@ -43,7 +43,7 @@ Precision = Literal["auto", "fp32", "bf16", "fp16"]
 Schedule = Literal["cosine", "linear"]
 TwoOrMore = Annotated[int, Field(ge=2)]
 Share = Annotated[float, Field(ge=0, lt=1)]
-RewardName = Annotated[str, SkipValidation]  # from Python, it may also be a function
+RewardName = Annotated[str, SkipValidation]  # from Python, it may also be a function, or a list
 
 Settings = TypeVar("Settings", bound="Checked")
 

@@ -29,7 +29,7 @@ from support.evaluation.metrics import (
     mean_of,
     wins,
 )
-from support.evaluation.scoring import Scorer
+from support.evaluation.scorer import Scorer
 from support.evaluation.text_metrics import is_the_answer, rouge_l
 from support.evaluation.verdict import extremes, verdict
 from support.rows.records import Record, prompt_text
@@ -230,7 +230,7 @@ def _copying(questions: list[Record], trained_on: list[Record]) -> dict[str, Any
     if not (questions and trained_on):
         return None
     copied = nearest_answers(questions, trained_on)
-    scores = {
+    scores: dict[str, Iterable[float]] = {
         "rouge_l": map(rouge_l, copied, [row.reply for row in questions]),
         "exact_match": map(is_the_answer, copied, [row.answer for row in questions]),
     }

@@ -6,7 +6,8 @@ from typing import Any
 
 from support.errors import UserError
 from support.evaluation.learned_reward import LearnedReward
-from support.evaluation.scoring import Scorer, reward_for_answers, shipped_reward
+from support.evaluation.scorer import Scorer
+from support.evaluation.scoring import reward_for_answers, shipped_reward
 from support.lm.hub import weights_fingerprint
 from support.rows.records import Record
 from support.run.run_file import RunFile
@@ -34,7 +35,7 @@ def default_reward(
             if not reward.needs_answer or all(row.answer_text for row in rows):
                 continue
             remedy, reward = "It needs answers, so pass a --data whose rows all have one.", None
-        elif used in list(shipped) or _is_file(str(used)):
+        elif shipped_reward(used, shipped) or ".py:" in str(used).lower():
             remedy = f"To score it, run: {command_for(str(used))}"
         elif not runs[name].recipe.get("reward_file"):
             remedy = "It was a Python function, so pass it as evaluate_models(reward=...)."
@@ -42,10 +43,6 @@ def default_reward(
             remedy = f"With that reward model as it was, run: {command_for(str(used))}"
         warnings.append(f"{name} was trained for the reward {used}, which is not scored. {remedy}")
     return reward
-
-
-def _is_file(name: str) -> bool:
-    return name.rpartition(":")[0].lower().endswith(".py")
 
 
 def _reward_model(run: RunFile, machine: MachineSettings) -> Scorer | None:

@@ -1,4 +1,4 @@
-"""Finds the function that --reward names, checks its numbers, and says if they give no pairs."""
+"""Finds the function that --reward names, and says if it gives no pairs."""
 
 import hashlib
 import json
@@ -7,140 +7,25 @@ import os
 import re
 import runpy
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from support.console import count, excerpt, say, warn
-from support.errors import UserError, first_line
+from support.console import count, excerpt, say
+from support.errors import UserError
 from support.evaluation.learned_reward import LearnedReward
-from support.evaluation.math_answers import has_result
-from support.evaluation.reward_arguments import Arguments
+from support.evaluation.scorer import Scorer, Sum, described
 from support.evaluation.text_metrics import words
 from support.lm.hub import weights_fingerprint
 from support.lm.templates import Template
+from support.reward_sums import as_sum, names_in, terms_of, with_weight
 from support.rows.records import Record
 from support.run.data import Data
 from support.settings import REWARD_DIR, MachineSettings
 
 _NEED_ANSWER = ("exact-match", "final-number", "rouge-l")
 _Sides = list[tuple[list[int], list[int]]]  # for each prompt, the ids of two replies
-
-
-@dataclass(frozen=True)
-class Scorer:
-    name: str
-    function: Callable[..., Any]
-    full_marks: float = math.inf  # no reply can score higher
-    fingerprint: str | None = None  # of the file or the weights that it came from
-    needs_answer: bool = False
-    _arguments: Arguments = field(init=False, repr=False, compare=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "_arguments", Arguments(self.function, self.name))
-
-    @property
-    def only_the_answer(self) -> bool:
-        """Whether no reply but the row's own answer gets full marks."""
-        return self.needs_answer and self.name != "final-number"
-
-    def __call__(self, record: Record, reply: str, stops: bool = True) -> float:
-        """The reward of a reply to the record's prompt."""
-        return self.of_each(record, [reply], [stops])[0]
-
-    def of_each(
-        self, record: Record, replies: Sequence[str], stops: Sequence[bool] = ()
-    ) -> list[float]:
-        """A reply that was cut off never comes out ahead of one that ended. It gets 0, or the
-        lowest score if that is lower. A reward with no known range only ranks replies, so where
-        none of them ended, its scores stand."""
-        return self.cut_off_last(self._scores(record, replies), stops)
-
-    def cut_off_last(self, scores: list[float], stops: Sequence[bool]) -> list[float]:
-        """That rule, for any replies whose scores are to be compared."""
-        if all(stops) or not (any(stops) or math.isfinite(self.full_marks)):
-            return scores
-        floor = min(0.0, *scores)
-        return [score if ended else floor for score, ended in zip(scores, stops, strict=True)]
-
-    def _scores(self, record: Record, replies: Sequence[str]) -> list[float]:
-        if lack := self._lack(record, record.cells[0]):
-            raise UserError(f"{record.place('The data')}: {lack}")
-        if isinstance(self.function, LearnedReward):
-            values = self.function.scores(record.prompt, replies)
-        else:
-            values = [self._call(record, reply) for reply in replies]
-        return list(map(self._number, values, replies))
-
-    def check_answers(self, records: Sequence[Record], may_skip: bool = False) -> list[Record]:
-        """The rows that it can score. Any other is an error, unless `may_skip` is set."""
-        present, kept, faults = {name for row in records for name in row.cells[0]}, [], []
-        for record in records:
-            if not (fault := self._lack(record, present) or self._trial(record)):
-                kept.append(record)
-            else:
-                faults.append(f"{record.place('The data')}: {fault}")
-        if faults and not (may_skip and kept):
-            skip = f" Or pass --skip-bad-rows to go on without {count(len(faults), 'such row')}."
-            raise UserError(faults[0] + (skip if kept else ""))
-        if faults:
-            warn(f"skipped {count(len(faults), 'bad row')}. The first is {faults[0]}")
-        return kept
-
-    def _lack(self, record: Record, present: Collection[str]) -> str | None:
-        if self.needs_answer and not record.answer_text:
-            return (
-                f"the reward {self.name} compares with the row's answer, and there is none. Add an "
-                '"answer", name its column with --response-column, or choose another --reward.'
-            )
-        if self.name == "final-number" and not has_result(record.answer):
-            return (
-                f'the answer "{excerpt(record.answer_text, 60)}" has no number for the reward '
-                "final-number to compare with. Mend it, or choose another --reward."
-            )
-        for name in self._arguments.columns(present):
-            if name not in record.columns:
-                return (
-                    f'the reward {self.name} takes "{name}", and the row has no such column. Add '
-                    "it, or rename the parameter."
-                )
-        return None
-
-    def _trial(self, record: Record) -> str | None:
-        """Only a call can tell whether a function of the user's can read a row's values."""
-        is_own = math.isinf(self.full_marks) and not isinstance(self.function, LearnedReward)
-        if not (is_own and self._arguments.reads_the_row):
-            return None
-        reply = record.reply or record.answer_text or "I do not know."
-        try:
-            self._number(self._call(record, reply), reply)
-        except UserError as error:
-            return f"{error} If the row is at fault, mend that."
-        return None
-
-    def _call(self, record: Record, reply: str) -> Any:
-        given = self._arguments.filled(record, reply)
-        try:
-            return self.function(*given.args, **given.kwargs)
-        except UserError:
-            raise
-        except (Exception, SystemExit) as error:  # the user's code may raise anything
-            raise self._fault(f"raised {_described(error)}", reply) from error
-
-    def _number(self, value: Any, reply: str) -> float:
-        try:
-            if not isinstance(value, str | bytes) and math.isfinite(value):
-                return float(value)
-        except (TypeError, ValueError, OverflowError):
-            pass
-        raise self._fault(f"returned {excerpt(repr(value), 60)}", reply)
-
-    def _fault(self, what: str, reply: str) -> UserError:
-        return UserError(
-            f'The reward {self.name} {what} for the reply "{excerpt(reply)}". '
-            "Make it return a finite number for any text."
-        )
 
 
 def load_reward(
@@ -150,8 +35,15 @@ def load_reward(
 ) -> Scorer:
     """`wanted` is a shipped name, FILE.py:FUNCTION, a function, or None for the first shipped.
 
-    Or it is the folder of a reward model, which runs on `machine`.
+    Or it is the folder of a reward model, which runs on `machine`. Several of these may come as a
+    list, in which NAME=WEIGHT or (function, weight) gives one a weight.
     """
+    if isinstance(wanted, str) and len(terms := terms_of(wanted)) > 1:
+        wanted = terms
+    if isinstance(wanted, list | tuple):
+        if len(wanted) == 1 and not isinstance(wanted[0], list | tuple):
+            return load_reward(wanted[0], shipped, machine)
+        return _summed([(load_reward(each, shipped, machine), w) for each, w in map(_term, wanted)])
     spelled = wanted.strip().lower().replace("_", "-") if isinstance(wanted, str) else None
     for name, function in shipped.items():
         if wanted is None or wanted is function or spelled == name:
@@ -178,9 +70,39 @@ def load_reward(
     return Scorer(str(wanted), found, fingerprint=digest)
 
 
+def _term(given: Any) -> tuple[Any, float]:
+    if isinstance(given, str):
+        given = with_weight(given)
+    match given:
+        case (reward, int() | float() as weight) if math.isfinite(weight):
+            return reward, weight
+        case _ if callable(given):
+            return given, 1.0
+    raise UserError(f"--reward has {excerpt(repr(given))}. Give a reward and a finite weight.")
+
+
+def _summed(terms: list[tuple[Scorer, float]]) -> Scorer:
+    if len(terms) < 2:
+        raise UserError("A weight is for one --reward among several. Add another, or drop it.")
+    names, best = [], 0.0
+    for part, weight in terms:
+        is_bare_path = part.fingerprint and not re.search(r"[/\\]", part.name)
+        names.append((f"./{part.name}" if is_bare_path else part.name, weight))
+        best += max(weight, 0) * part.full_marks if math.isfinite(part.full_marks) else math.inf
+    return Sum(
+        as_sum(names),
+        None,
+        full_marks=best,
+        fingerprint=" ".join(part.fingerprint for part, _ in terms if part.fingerprint) or None,
+        needs_answer=any(part.needs_answer for part, _ in terms),
+        terms=tuple(terms),
+    )
+
+
 def shipped_reward(name: str | None, shipped: Mapping[str, Any]) -> Scorer | None:
     """For a default, which a stored run may supply. Only a command may have a file run."""
-    return load_reward(name, shipped) if name in list(shipped) else None
+    names = names_in(name) if isinstance(name, str) else []
+    return load_reward(name, shipped) if names and set(names) <= set(shipped) else None
 
 
 def with_scorable_rows(data: Data, reward: Scorer) -> Data:
@@ -226,11 +148,7 @@ def _run(path: Path) -> dict[str, Any]:
     try:
         return runpy.run_path(str(path))
     except (Exception, SystemExit) as error:
-        raise UserError(f"{path} does not run: {_described(error)}. Correct it.") from error
-
-
-def _described(error: Any) -> str:
-    return f"{type(error).__name__} ({first_line(error)})"
+        raise UserError(f"{path} does not run: {described(error)}. Correct it.") from error
 
 
 def without_ties(records: list[Record], sides: _Sides) -> tuple[list[Record], _Sides]:

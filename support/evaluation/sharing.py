@@ -4,15 +4,16 @@ from collections.abc import Iterable
 from typing import Any
 
 from support.evaluation.lineup import Entrant
+from support.reward_sums import names_in, with_paths
 from support.run.stored_paths import shown_path
 
 
 def without_paths(summary: dict[str, Any], entrants: Iterable[Entrant]) -> dict[str, Any]:
-    names = {summary["reward"] or ""}
+    names = set(names_in(summary["reward"]))
     for entrant in entrants:
         names.add(entrant.name)
         if run := entrant.run:
-            names |= {run.parent, run.settings.get("reward") or "", *run.settings["data"]}
+            names |= {run.parent, *names_in(run.settings.get("reward")), *run.settings["data"]}
 
     def shown(text: str) -> str:
         for name in sorted(filter(None, names), key=len, reverse=True):
@@ -21,7 +22,7 @@ def without_paths(summary: dict[str, Any], entrants: Iterable[Entrant]) -> dict[
 
     models = summary["models"].items()
     return summary | {
-        "reward": summary["reward"] and shown_path(summary["reward"]),
+        "reward": summary["reward"] and with_paths(summary["reward"], shown_path),
         "warnings": list(map(shown, summary["warnings"])),
         "models": {label: each | {"model": shown_path(each["model"])} for label, each in models},
     }

@@ -23,6 +23,7 @@ class Group:
     entropy: float  # summed over every token of every reply
     old_log_probs: list[float] = field(default_factory=list)  # for those tokens, if needed
     reference_log_probs: list[float] = field(default_factory=list)
+    parts: dict[str, list[float]] = field(default_factory=dict)  # of a sum of rewards
 
     @property
     def weight(self) -> int:
@@ -43,6 +44,7 @@ def group_metrics(groups: Sequence[Group]) -> dict[str, float]:
     stops = [stopped for group in groups for stopped in group.stops]
     return {
         "reward": fmean(reward for group in groups for reward in group.rewards),
+        **{name: fmean(s for g in groups for s in g.parts[name]) for name in groups[0].parts},
         "length": (tokens - sum(stops)) / len(stops),
         "stops": fmean(stops),
         "entropy": sum(group.entropy for group in groups) / tokens,
