@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from support.atomic import put_in_place
 from support.errors import UserError
 from support.lm.tokenizer import Tokenizer
 from support.rows.files import check_data_file
@@ -55,9 +56,7 @@ def token_stream(pieces: Pieces, tokenizer: Tokenizer, path: Path) -> np.ndarray
                 for piece in pieces:
                     ids = [tokenizer.eot_token] if piece is END else tokenizer.encode(piece)
                     file.write(np.array(ids, dtype).tobytes())
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
+            put_in_place(draft, path)
         finally:
             draft.unlink(missing_ok=True)
     return np.memmap(path, dtype, mode="r")
