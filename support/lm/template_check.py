@@ -17,31 +17,40 @@ from support.rows.records import Record, Turn, reply_turn, whole_turns
 _REMEDY = "Use --template chatml or --template instruction."
 
 
-def check_against_model(template: Template, records: Sequence[Record], path: Path | str) -> None:
-    """Also refuses tools where the template has no place for them, and notes lost reasoning."""
+def check_against_model(
+    template: Template, records: Sequence[Record], path: Path | str, keep_reasoning: bool = True
+) -> None:
+    """Also refuses tools, and with `keep_reasoning` reasoning, that have no place in it."""
     lose_reasoning = []
     for record in records:
         if record.kind == "reply" and not isinstance(record.prompt, str):
             try:
-                replies = filter(None, (record.reply, record.rejected))
+                replies = list(filter(None, (record.reply, record.rejected)))
                 kept = [_check(template, record.prompt, reply) for reply in replies]
                 if not kept:
                     template.encode_prompt(record.prompt)
+                if keep_reasoning and not all(kept):
+                    _refuse_reasoning(template, (*record.prompt, *map(reply_turn, replies)))
             except UserError as error:
                 problem = str(error)
                 place = record.place(path)
                 raise UserError(f"{place}: {problem[0].lower()}{problem[1:]}") from None
             lose_reasoning += [record] * (not all(kept))
     if lose_reasoning:
-        has_place = template.rich and template.rich.reasoning_key
-        warn(
-            f"in {count(len(lose_reasoning), 'row')} (first: {lose_reasoning[0].place(path)}) "
-            + (
-                "the model's template leaves out the reasoning of earlier turns."
-                if has_place
-                else "reasoning is not learned, since the template has no place for it. Write it "
-                "into the reply, or use a model such as Qwen/Qwen3-0.6B."
-            )
+        rows, first = count(len(lose_reasoning), "row"), lose_reasoning[0].place(path)
+        what = "the reasoning of earlier turns" if _takes_reasoning(template) else "reasoning"
+        warn(f"in {rows} (first: {first}) the template leaves out {what}.")
+
+
+def _takes_reasoning(template: Template) -> bool:
+    return bool(template.rich and template.rich.reasoning_key)
+
+
+def _refuse_reasoning(template: Template, turns: Sequence[Turn]) -> None:
+    if any(turn.reasoning and not turn.muted for turn in turns) and not _takes_reasoning(template):
+        raise UserError(
+            "The template has no place for this row's reasoning. Write it into the reply, or use a "
+            "model such as Qwen/Qwen3-0.6B. To learn the reply alone, pass --ignore-keys reasoning."
         )
 
 

@@ -2,16 +2,24 @@
 
 The library finds the split's files and fetches them. It would also guess a type for each column of
 a CSV or JSON file, and turn 02134 into 2134.0. So those are read as if they were given directly.
+
+For the same reason, the library's own copy will not do when the hub is out of reach. The files that
+it fetched will, so a list of them is kept in its cache.
 """
 
+import glob
+import hashlib
+import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from support.atomic import replacing
 from support.console import excerpt
 from support.errors import RowError, UserError, first_line
 from support.rows import files
@@ -22,6 +30,7 @@ from support.rows.json_rows import held_row
 # Gives a text file's rows, from its path, whether it is a table, and which of its lists to read.
 TextReader = Callable[[Path, bool, str | None], Rows]
 _Rows = Iterator[Row | RowError]
+_NO_OPTIONS = ("name", "version", "description", "data_dir", "data_files", "features")
 
 
 def is_data_set(folder: Path) -> bool:
@@ -36,7 +45,9 @@ def _was_saved(folder: Path) -> bool:
     return (folder / "dataset_dict.json").is_file() or any(folder.glob("data-*.arrow"))
 
 
-def data_set_rows(name: Path, config: str | None, split: str, read_text: TextReader) -> Rows:
+def data_set_rows(
+    name: Path, config: str | None, split: str, read_text: TextReader, as_stored: bool = False
+) -> Rows:
     """`split` is in the library's notation, as in train[:100]. From version 4 on, the library runs
     no script."""
     if not name.exists() and not find_spec("datasets"):
@@ -52,8 +63,11 @@ def data_set_rows(name: Path, config: str | None, split: str, read_text: TextRea
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity_error()
     try:
-        is_saved = _was_saved(name)
-        source = _Saved(name, config, split) if is_saved else _Files(name, config, read_text)
+        source: _Saved | _Files
+        if as_stored or _was_saved(name):
+            source = _Saved(name, config, split, as_stored)
+        else:
+            source = _Files(name, _builder(name, config, split or "train"), config, read_text)
         yield from enumerate(_chosen_rows(name, source, split or "train"), start=1)
     except UserError:
         raise
@@ -65,12 +79,16 @@ def data_set_rows(name: Path, config: str | None, split: str, read_text: TextRea
         ) from None
 
 
+def _splits_in(wanted: str) -> list[str]:
+    return [each.partition("[")[0].strip() for each in wanted.split("+")]
+
+
 def _chosen_rows(name: Path, source: "_Saved | _Files", wanted: str) -> _Rows:
     from datasets import ReadInstruction
 
     instruction = ReadInstruction.from_spec(wanted)
     lengths = dict.fromkeys(source.splits, sys.maxsize)
-    splits = [each.partition("[")[0].strip() for each in wanted.split("+")]
+    splits = _splits_in(wanted)
     if absent := [split for split in splits if split not in lengths]:
         others = excerpt(", ".join(lengths))
         raise UserError(f'{name} has no split "{absent[0]}", only {others}. Name one of those.')
@@ -86,11 +104,17 @@ def _chosen_rows(name: Path, source: "_Saved | _Files", wanted: str) -> _Rows:
 
 
 class _Saved:
-    """What save_to_disk wrote."""
+    """What save_to_disk wrote. With `as_stored`, any data set, as the library types it."""
 
-    def __init__(self, folder: Path, config: str | None, split: str) -> None:
+    def __init__(self, folder: Path, config: str | None, split: str, as_stored: bool) -> None:
         import datasets
 
+        self._as_stored = as_stored
+        if not _was_saved(folder):
+            about = datasets.load_dataset_builder(_location(folder), config).info
+            check_size(folder, max(about.dataset_size or 0, about.download_size or 0))
+            self.splits = datasets.load_dataset(_location(folder), config)
+            return
         self.splits = saved = datasets.load_from_disk(str(folder))
         if config:
             raise UserError(f'{folder} has no configurations. Leave out ":{config}".')
@@ -104,20 +128,62 @@ class _Saved:
         return [self.splits[split].data.nbytes]
 
     def rows(self, split: str) -> _Rows:
-        return batch_rows(self.splits[split].data.to_batches(256))
+        return batch_rows(self.splits[split].data.to_batches(256), self._as_stored)
+
+
+def _location(name: Path) -> str:
+    return (name.resolve() if name.is_dir() else name).as_posix()
+
+
+def _builder(name: Path, config: str | None, wanted: str) -> Any:
+    import datasets
+
+    try:
+        builder = datasets.load_dataset_builder(_location(name), config)
+        if not builder.config.data_files:  # offline, it offers its copy with guessed types
+            raise ConnectionError("the hub cannot be reached")
+    except Exception:
+        lists = {split: _list_of_files(name, config, split) for split in _splits_in(wanted)}
+        if name.is_dir() or not all(path.is_file() for path in lists.values()):
+            raise
+        kept = {split: json.loads(path.read_bytes()) for split, path in lists.items()}
+        paths = {split: each["files"] for split, each in kept.items()}
+        return _local_builder(paths, next(iter(kept.values())))
+    return builder
+
+
+def _list_of_files(name: Path, config: str | None, split: str) -> Path:
+    import datasets
+
+    key = hashlib.sha256(f"{name.as_posix()}:{config}:{split}".encode()).hexdigest()[:16]
+    return Path(datasets.config.HF_DATASETS_CACHE, "fine-tune-llm", f"{key}.json")
+
+
+def _how_it_reads(builder: Any) -> dict[str, Any]:
+    """The files' format, and what the card says about them, as JSON."""
+    usual, features = vars(type(builder.config)()), builder.info.features
+    options = {
+        key: value
+        for key, value in vars(builder.config).items()
+        if key not in _NO_OPTIONS and value != usual.get(key)
+    }
+    return {"kind": builder.name, "options": options, "features": features and features.to_dict()}
+
+
+def _local_builder(paths: dict[str, list[str]], how: dict[str, Any]) -> Any:
+    import datasets
+
+    patterns = {split: list(map(glob.escape, each)) for split, each in paths.items()}
+    features = datasets.Features.from_dict(how["features"]) if how["features"] else None
+    options = how["options"] | {"data_files": patterns, "features": features}
+    return datasets.load_dataset_builder(how["kind"], **options)
 
 
 class _Files:
     """The files that a data set's card, or their names, assign to each split."""
 
-    def __init__(self, name: Path, config: str | None, read_text: TextReader) -> None:
-        import datasets
-
-        location = name.resolve() if name.is_dir() else name
-        self._name, self._read_text = name, read_text
-        self._builder = datasets.load_dataset_builder(location.as_posix(), config)
-        if not self._builder.config.data_files:  # offline, it offers its copy with guessed types
-            raise ConnectionError("the hub cannot be reached")
+    def __init__(self, name: Path, builder: Any, config: str | None, read_text: TextReader) -> None:
+        self._name, self._builder, self._config, self._read_text = name, builder, config, read_text
         self.splits = {str(key): urls for key, urls in self._builder.config.data_files.items()}
 
     def sizes(self, split: str) -> Iterable[int]:
@@ -135,12 +201,14 @@ class _Files:
 
     def _rows(self, split: str) -> _Rows:
         kind, config = self._builder.name, self._builder.config
-        if kind not in ("csv", "json", "parquet") or getattr(config, "filters", None):
-            table = self._builder.as_streaming_dataset(split).with_format("arrow")
-            yield from batch_rows(table.iter(256))
+        if kind not in ("csv", "json", "parquet", "text", "arrow"):
+            yield from _streamed(self._builder, split)
             return
         for path in self._fetched(split):
-            if kind == "csv" and _has_own_dialect(config):
+            if kind in ("text", "arrow") or getattr(config, "filters", None):
+                one_file = _local_builder({split: [str(path)]}, _how_it_reads(self._builder))
+                yield from _streamed(one_file, split)
+            elif kind == "csv" and _has_own_dialect(config):
                 yield from _rows_in_dialect(path, config)
             elif kind == "parquet":
                 yield from (row for _, row in parquet_rows(path))
@@ -152,13 +220,22 @@ class _Files:
         from datasets import DownloadManager
         from datasets.utils.file_utils import xgetsize
 
-        manager = DownloadManager()
+        manager, fetched = DownloadManager(), []
         for url in self.splits[split]:
             check_size(self._name, xgetsize(url))
-            path = manager.download(url)
+            fetched.append(path := manager.download(url))
+            if len(fetched) == len(self.splits[split]) and not self._name.is_dir():
+                kept = _list_of_files(self._name, self._config, split)
+                with suppress(OSError), replacing(kept) as draft:  # a cache may be read-only
+                    content = _how_it_reads(self._builder) | {"files": fetched}
+                    draft.write_text(json.dumps(content), encoding="utf-8")
             if not url.endswith(".gz"):  # we unpack those ourselves, within the limit
                 path = manager.extract(path)
             yield from map(Path, manager.iter_files(path))
+
+
+def _streamed(builder: Any, split: str) -> _Rows:
+    return batch_rows(builder.as_streaming_dataset(split).with_format("arrow").iter(256))
 
 
 def _has_own_dialect(config: Any) -> bool:

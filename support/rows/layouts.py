@@ -9,7 +9,7 @@ from typing import Any
 from support.errors import RowError
 from support.rows.fields import as_ids, as_reply, as_text, is_blank, is_plain_text
 from support.rows.files import Row, with_plain_keys
-from support.rows.markers import check_markers
+from support.rows.markers import check_markers, without_typed_ends
 from support.rows.meanings import Leftovers, truth, unclear_label
 from support.rows.names import (
     ANSWER,
@@ -77,10 +77,11 @@ class RowReader:
         needs_reply: bool = True,
         ignored: Collection[str] = (),
         is_raw: bool = False,
+        is_old: bool = False,
     ) -> None:
         """With `is_raw`, a lone "prompt" is taken as it stands, like one beside a completion."""
-        self._is_raw = is_raw
-        self.rest = Leftovers(ignored)
+        self._is_raw, self._is_old = is_raw, is_old
+        self.rest = Leftovers(ignored, is_old)
         self.row = self._whole = self.rest.without_ignored(row)
         self.columns, self._needs_reply = columns, needs_reply
         self._claimed, self._named_prompt = columns.names, next(iter(columns.prompt), None)
@@ -111,7 +112,7 @@ class RowReader:
                 self.label = label
             if label:
                 row = {key: value for key, value in row.items() if key != label}
-            if len(records) == 1 and records[0].kind == "reply":
+            if len(records) == 1 and records[0].kind == "reply" and not self._is_old:
                 self._read_answer(records[0].reply)
             switches = self.rest.switches(row, self.used)
             self.switched_off = next((key for key, on in switches.items() if not on), "")
@@ -156,16 +157,21 @@ class RowReader:
             self.row = self._whole  # so that the error can name the field that is null
             records = self._records()
         for record in records:
-            if note := check_markers(record, self._is_verbatim()):
+            if note := check_markers(record, self.is_verbatim()):
                 self.rest.notes.append(note)
-        return records
+        if self._is_old or records[0].ids:  # those of a saved pair are what the model wrote
+            return records
+        ended = list(map(without_typed_ends, records))
+        if ended != records:
+            self.rest.notes.append("a typed end token closes a reply, and is learned as its end")
+        return ended
 
     def _records(self) -> list[Record]:
         row, columns = self.row, self.columns
         if not columns.response and (sides := self._sides()):
             return [self._pair(sides)]
         reply = columns.response or self._find(REPLY if self._needs_reply else _ANSWER)
-        if reply == "answer" and not columns.response:
+        if reply == "answer" and not (columns.response or self._is_old):
             worked = (key for key in ("completion", "solution") if is_plain_text(row.get(key)))
             reply = self._find(tuple(worked)) or reply
         if not (columns.prompt or columns.response):
@@ -202,7 +208,7 @@ class RowReader:
             self.used.append(name)
         return readable(self.row.get(name))
 
-    def _is_verbatim(self) -> bool:
+    def is_verbatim(self) -> bool:
         return "verbatim" in self.row and bool(truth(self._take("verbatim")))
 
     def _turns(self, name: str) -> tuple[Turn, ...]:
@@ -247,7 +253,8 @@ class RowReader:
         names = [name for name in TOOLS if self._find((name,))]
         turns = [turn for name in names for turn in tool_definitions(self._take(name), name)]
         names = [*SYSTEM, *["context"] * with_context]
-        if any(looks_like_turns(self.row.get(key)) for key in ("input", "output")):
+        has_items = any(looks_like_turns(self.row.get(key)) for key in ("input", "output"))
+        if has_items and not self._is_old:
             names.append("instructions")  # the system prompt in OpenAI's Responses
         if system := "\n\n".join(self._extras(tuple(names))):
             turns.append(Turn("system", system))
@@ -297,8 +304,8 @@ class RowReader:
         completes = reply == "completion" or (
             not reply and (self._is_raw or "completion" in self._whole)
         )
-        self.is_completion = question == "prompt" and completes and not self._is_verbatim()
-        prompt = self._prompt(question, verbatim=self.is_completion or self._is_verbatim())
+        self.is_completion = question == "prompt" and completes and not self.is_verbatim()
+        prompt = self._prompt(question, verbatim=self.is_completion or self.is_verbatim())
         if not reply and not isinstance(prompt, str):
             return self._conversation(prompt)
         return self._answered(prompt, reply)
@@ -311,7 +318,7 @@ class RowReader:
             value = self._first_answer(value)
         elif name in spellings("reward_model") and isinstance(value, dict):
             value = with_plain_keys(value).get("ground_truth")
-        is_answer = name in ANSWER or name == self.columns.response
+        is_answer = (name in ANSWER or name == self.columns.response) and not self._is_old
         if is_answer and type(value) in (list, dict) and not looks_like_turns(value):
             if self._needs_reply:
                 self.rest.notes.append(f'"{name}" is a list or an object, and is learned as JSON')
@@ -326,7 +333,7 @@ class RowReader:
             muted = tuple(turn._replace(muted=turn.role == "assistant") for turn in context)
             return self._conversation(muted + turns)
         text = as_reply(value, name)
-        if reasoning := self._find(REASONING):
+        if (reasoning := self._find(REASONING)) and "reasoning" not in self.rest.ignored:
             thought = self.row[reasoning]
             if isinstance(thought, str) and truth(thought) is None and not isinstance(prompt, str):
                 text = Turn(
@@ -376,7 +383,7 @@ class RowReader:
         for instance in map(with_plain_keys, instances):
             instance = self.rest.without_ignored(instance, "instances.")
             row = {**shared, **instance, "instruction": instruction}
-            reader = RowReader(row, Columns(), self._needs_reply)
+            reader = RowReader(row, Columns(), self._needs_reply, is_old=self._is_old)
             reader.rest = self.rest
             records.append(reader._single("instruction", "output"))
             if not all(self.rest.switches(instance, reader.used, "instances.").values()):
@@ -437,7 +444,7 @@ class RowReader:
         (earlier, chosen), (other, rejected) = (self._side(name) for name in names)
         restated = any(turn.role == "user" for turn in earlier)  # the sides are whole conversations
         if given and not (restated and isinstance(unpacked(self.row.get(given), given), str)):
-            prompt = self._prompt(given, self._is_verbatim())
+            prompt = self._prompt(given, self.is_verbatim())
         if earlier != other and (other or not restated):
             raise RowError(
                 f'"{names[0]}" and "{names[1]}" differ before their last turn. Give both one prompt'
@@ -456,14 +463,14 @@ class RowReader:
 
     def _pair_of_texts(self, names: tuple[str, str], transcripts: bool) -> Record:
         texts = [as_reply(self._take(name), name) for name in names]
-        check_markers(Record("", texts[0]), self._is_verbatim())
+        check_markers(Record("", texts[0]), self.is_verbatim())
         prompt, chosen, rejected = part_texts(texts[0], texts[1], transcripts)
         if not isinstance(prompt, str):
             return Record(self._preamble(with_context=True) + prompt, chosen, rejected)
         others = self.row.keys() - {*self.used, *SYSTEM, "context"}
         if any(isinstance(v := self.row[key], str) and " " in v.strip() for key in others):
             raise UnknownLayoutError('the pair has no "prompt", but has other text. Rename it')
-        self.opens_alike = not self._is_verbatim()
+        self.opens_alike = not (self.is_verbatim() or self._is_old)
         if self.opens_alike and (may_be_chance(prompt) or self._whole.keys() & set(QUESTION)):
             raise RowError(NO_PROMPT)
         before = [turn.text for turn in self._preamble(with_context=True)]

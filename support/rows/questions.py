@@ -4,7 +4,7 @@ One row cannot tell, so the rows of a file are counted first.
 """
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 from support.console import excerpt
@@ -12,16 +12,18 @@ from support.errors import UserError
 from support.rows.fields import is_blank
 from support.rows.files import Row
 from support.rows.meanings import verdict
-from support.rows.names import REPLY
+from support.rows.names import CONTEXT, REPLY, SYSTEM
 from support.rows.records import Record
 
 # Names of text that is about the reply or about the row, and so is no part of the prompt.
 _NOT_ASKED = re.compile(
     "answer|response|output|completion|solution|expla[in]|rationale|reason|thinking|thought"
     "|chosen|rejected|default_system|(^|_)(repl(y|ie)|cot|target|gold|expected|generation|label"
-    "|feedback|critique|note|comment|remark|source|licen[cs]e|author|categor(y|ie)|topic|tag"
-    "|original)s?($|_)"
+    "|critique|licen[cs]e|author|categor(y|ie)|tag)s?($|_)"
 )
+# These are about the row too, unless the rows have few prompts, such as "Translate this".
+_SELDOM_ASKED = re.compile("(^|_)(feedback|note|comment|remark|source|topic|original)s?($|_)")
+_COMPARED = 1000  # different texts of a column, at most
 _UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff]")  # Thai, Lao, Japanese, Chinese
 
 
@@ -48,6 +50,8 @@ class OtherText:
         self._filled: Counter[str] = Counter()
         self._running: Counter[str] = Counter()
         self._first: dict[str, tuple[str, str, list[str]]] = {}
+        self._prompts: defaultdict[str, set[int]] = defaultdict(set)
+        self._texts: defaultdict[str, set[int]] = defaultdict(set)
 
     def count(self, row: Row, question: str, unused: set[str], place: str) -> None:
         for key in unused:
@@ -59,9 +63,18 @@ class OtherText:
             if _is_running_text(text) and not _repeats(text, row, question, unused):
                 self._running[key] += 1
                 self._first.setdefault(key, (place, question, list(row)))
+                if len(self._texts[key]) < _COMPARED:
+                    self._texts[key].add(hash(text))
+                    prompt = [row.get(name) for name in (question, *CONTEXT, *SYSTEM)]
+                    self._prompts[key].add(hash(str(prompt)))
+
+    def _may_be_asked(self, key: str) -> bool:
+        tells_rows_apart = len(self._texts[key]) > 2 * len(self._prompts[key])
+        is_usual = self._running[key] > self._filled[key] / 2
+        return is_usual and (tells_rows_apart or not _SELDOM_ASKED.search(key))
 
     def ask(self) -> None:
-        keys = sorted(key for key, rows in self._running.items() if rows > self._filled[key] / 2)
+        keys = sorted(filter(self._may_be_asked, self._running))
         if not keys:
             return
         place, question, order = self._first[keys[0]]
@@ -78,15 +91,15 @@ def _repeats(text: str, row: Row, question: str, unused: set[str]) -> bool:
     read = {key: each.strip() for key, each in row.items() if isinstance(each, str)}
     if any(text.strip() in each for key, each in read.items() if key not in unused):
         return True
-    reply = next((read[key] for key in REPLY if key in read), "")
-    return question in read and read[question] in text and reply in text
+    reply = next((str(row[key]).strip() for key in (*REPLY, "chosen") if key in row), "")
+    return bool(reply and read.get(question)) and reply in text.partition(read[question])[2]
 
 
 class Labels:
     """A "label" such as 0 or "bad" is the class of the prompt, or a verdict on the reply."""
 
-    def __init__(self, meaning: str | None) -> None:
-        self._meaning = meaning
+    def __init__(self, meaning: str | None, is_old: bool = False) -> None:
+        self._meaning, self._may_guess = meaning, is_old or not meaning
         self._is_class = meaning == "class"
         self._doubted: list[tuple[list[Record], str, str, Any]] = []
         self.keys: set[str] = set()
@@ -94,7 +107,8 @@ class Labels:
     def count(self, key: str, label: Any, records: list[Record], place: str) -> None:
         self.keys.add(key)
         said = verdict(label)
-        self._is_class |= said is None  # beside a 2, a 0 is no verdict
+        if said is None and self._may_guess:  # beside a 2, a 0 is no verdict
+            self._is_class |= str(label).strip().isdecimal()
         has_reply = records[0].reply or records[0].ids
         if said is False and not self._is_class and (has_reply or self._meaning):
             self._doubted.append((records, place, key, label))

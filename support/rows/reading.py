@@ -13,7 +13,7 @@ from support.errors import RowError, UserError
 from support.rows.fields import as_text
 from support.rows.files import Row, with_plain_keys
 from support.rows.layouts import NO_PROMPT, Columns, RowReader, UnknownLayoutError, text_passages
-from support.rows.markers import check_markers
+from support.rows.markers import check_markers, refuse_second_template
 from support.rows.meanings import unseen_input
 from support.rows.names import QUESTION, REPLY, plain_key
 from support.rows.questions import Labels, OtherText
@@ -65,6 +65,7 @@ class DataFile:
     notes: list[str] = field(default_factory=list)
     templated_completions: int = 0  # prompt/completion rows that were given the template
     bare_completions: int = 0  # and those that were not
+    is_old: bool = False  # read with --old-reading
 
     def describe(self) -> None:
         layouts = "; ".join(
@@ -109,8 +110,12 @@ def _columns(settings: DataSettings) -> Columns:
     return Columns(tuple(map(plain_key, settings.prompt_column)), *others)
 
 
+def _is_old(settings: DataSettings) -> bool:
+    return bool(vars(settings).get("old_reading"))
+
+
 def _parts(source: Source, settings: DataSettings, notes: list[str]) -> Iterator[Part]:
-    return open_parts(data_paths(source), _columns(settings).names, notes)
+    return open_parts(data_paths(source), _columns(settings).names, notes, _is_old(settings))
 
 
 def first_keys(source: Source, settings: DataSettings) -> set[str]:
@@ -128,13 +133,13 @@ class _Reading:
     def __init__(
         self, source: Source, settings: DataSettings, needs_reply: bool, may_skip: bool = True
     ) -> None:
-        self.file = DataFile(data_paths(source)[0], "")
+        self.file = DataFile(data_paths(source)[0], "", is_old=_is_old(settings))
         self.parts = _parts(source, settings, self.file.notes)
         self._settings, self._needs_reply = settings, needs_reply
         self._columns = _columns(settings)
         self._ignored = frozenset(map(plain_key, settings.ignore_keys))
         self._may_skip = may_skip
-        self.labels, self._other_text = Labels(settings.label_is), OtherText()
+        self.labels, self._other_text = Labels(settings.label_is, self.file.is_old), OtherText()
         self._is_raw, self._has_template = (
             settings.template == "none",
             settings.template_completions,
@@ -151,9 +156,8 @@ class _Reading:
         self.file.rows += 1
         if isinstance(row, RowError):
             raise row
-        return RowReader(
-            with_plain_keys(row), self._columns, self._needs_reply, self._ignored, self._is_raw
-        )
+        rules = self._needs_reply, self._ignored, self._is_raw, self.file.is_old
+        return RowReader(with_plain_keys(row), self._columns, *rules)
 
     def prompt(self, prompt: Prompt, reader: RowReader) -> Prompt:
         """A row's prompt, as --template and --system make it."""
@@ -161,7 +165,20 @@ class _Reading:
             prompt = reader.templated if self._has_template else prompt
             self.file.templated_completions += bool(self._has_template)
             self.file.bare_completions += not self._has_template
+        if not (self._is_raw or self.file.is_old or reader.is_verbatim()):
+            refuse_second_template(prompt, reader.is_completion)
         return self._behind_system(prompt, reader)
+
+    def replies(self, record: Record, prompt: Prompt, reader: RowReader) -> tuple[str, str | None]:
+        """The space that joins a completion to its prompt has no place behind a template's cue."""
+        reply, rejected = record.reply, record.rejected
+        completes = reader.is_completion or (rejected is not None and not record.ids)
+        has_cue = not self._is_raw or (reader.is_completion and self._has_template)
+        if not (completes and has_cue) or isinstance(prompt, str) or self.file.is_old:
+            return reply, rejected
+        if prompt[-1:] and prompt[-1].continues:
+            return reply, rejected
+        return _unspaced(reply), rejected and _unspaced(rejected)
 
     def bare_prompt(self, prompt: Prompt, reader: RowReader) -> Prompt:
         """What a completion's prompt would be without the template, if it gets one."""
@@ -223,6 +240,12 @@ class _Reading:
         ]
 
 
+def _unspaced(reply: str) -> str:
+    """Several spaces are an indent."""
+    is_spaced = type(reply) is str and reply.startswith(" ") and not reply.startswith("  ")
+    return reply[1:] if is_spaced else reply
+
+
 def read_data_file(
     path: Source, settings: DataSettings | None = None, needs_reply: bool = True
 ) -> DataFile:
@@ -269,10 +292,12 @@ def _read_text(part: Part, reading: _Reading) -> None:
     try:
         check_markers(passages[0], is_meant=False)
     except RowError:
-        file.notes.append(
-            f"{part.path.name} is already templated, and its markers are learned as plain text. "
-            'Give the turns as "messages" in JSON Lines.'
-        )
+        if not file.is_old:
+            raise UserError(
+                f"{part.path} is already templated, and its markers would be learned as plain "
+                'text. Save it as JSON Lines, with the turns as "messages". To learn it as it '
+                'stands, give each row a "text" and "verbatim": true.'
+            ) from None
 
 
 @lru_cache(maxsize=1024)
@@ -309,12 +334,14 @@ def _read_rows(part: Part, reading: _Reading, layouts: Counter[tuple[str, ...]])
             cells = (_shared_names(tuple(row)), *row.values())
             records = [
                 Record(
-                    *(prompt, r.reply, r.rejected, r.kind, r.ends, r.ids, line, origin),
+                    *(prompt, reply, rejected, r.kind, r.ends, r.ids, line, origin),
                     bare_prompt=reading.bare_prompt(r.prompt, reader),
+                    bare_reply=r.reply,
                     cells=cells,
-                    given_answer=r.reply if reader.answer is None else reader.answer,
+                    given_answer=reply if reader.answer is None else reader.answer,
                 )
                 for prompt, r in zip(prompts, records, strict=True)
+                for reply, rejected in [reading.replies(r, prompt, reader)]
             ]
             file.records += records
             reading.count_other_text(reader, place)

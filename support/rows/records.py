@@ -95,6 +95,7 @@ class Record:
     key_system: bool = field(default=False, compare=False)  # and perhaps its system prompt
     whole_prompt: Prompt = field(default=(), compare=False)  # if `prompt` is not as it was read
     bare_prompt: Prompt = field(default=(), compare=False)  # of a completion that got the template
+    bare_reply: str = field(default="", compare=False)  # and what follows that, with any space
     # Its row's plain keys, which many rows share, and then their values. See `columns`.
     cells: tuple[Any, ...] = field(default=((),), compare=False, repr=False)
     given_answer: Any = field(default=None, compare=False, repr=False)  # see `answer`

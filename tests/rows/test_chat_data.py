@@ -202,11 +202,29 @@ def test_an_item_that_is_no_function_call_is_named():
         read_rows({"input": [user("Q"), {"type": "web_search_call", "id": "w"}, assistant("A")]})
 
 
-@pytest.mark.parametrize(("name", "note"), [("qwen3", "earlier turns"), ("qwen2_5", "no place")])
-def test_reasoning_that_the_template_leaves_out_gets_a_note(name, note, capsys):
+def test_reasoning_of_an_earlier_turn_that_the_template_leaves_out_gets_a_note(capsys):
     chat = [user("Q"), assistant("Yes.", reasoning_content="Hm."), user("Sure?"), assistant("Yes.")]
-    assert "Hm." not in through(name, {"messages": chat})[1]
-    assert note in capsys.readouterr().out
+    assert "Hm." not in through("qwen3", {"messages": chat})[1]
+    assert "earlier turns" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Q", "answer": "Yes.", "thinking": "Hm."},
+        {"messages": [user("Q"), assistant("Yes.", reasoning_content="Hm.")]},
+        {"messages": [user("Q"), assistant([{"thought": True, "text": "Hm."}, {"text": "Yes."}])]},
+        {"messages": [user("Q"), REASONS, assistant("Yes.")]},
+    ],
+)
+def test_reasoning_that_has_no_place_is_refused_and_the_advice_works(row, gpt2_tokenizer):
+    template = Template("instruction", gpt2_tokenizer)
+    with pytest.raises(UserError, match=r"line 1: .*no place.*--ignore-keys reasoning"):
+        check_against_model(template, read_rows(row).records, "d.jsonl")
+    [record] = read_rows(row, ignore_keys=["reasoning"]).records
+    check_against_model(template, [record], "d.jsonl")
+    assert (record.prompt, record.reply) == (ask("Q"), "Yes.")
+    assert "Hm." in through("qwen3", row)[1]
 
 
 def test_saved_pairs_keep_tools_reasoning_and_the_system_flag():

@@ -246,9 +246,7 @@ def test_a_templated_row_is_refused_and_the_advice_works(prompt, layout):
     ("row", "note"),
     [
         ({"text": "### Human: Q\n### Assistant: A"}, "already templated"),
-        ({"prompt": "Do it.\n\n### Response:", "response": "A"}, "second template"),
-        ({"instruction": "Q", "output": "A</s>"}, "typed </s>"),
-        ({"messages": [user("Q"), assistant("A<|eot_id|>\n")]}, "typed <|eot_id|>"),
+        ({"instruction": "Q", "output": "A</s>"}, "typed end token"),
         ({"instruction": None, "input": "Q", "output": "A"}, 'no "instruction"'),
         ({"instruction": "", "input": "Q", "output": "A"}, 'no "instruction"'),
     ],
@@ -257,6 +255,65 @@ def test_a_doubtful_row_is_counted_in_a_note(row, note):
     [said] = read_rows(ROW, row).notes
     assert said.startswith("in 1 row (first: d.jsonl, line 2)")
     assert note in said
+
+
+@pytest.mark.parametrize("end", ["</s>", " </s>", "<|eot_id|>\n", "<|im_end|>\n<|endoftext|>"])
+def test_a_typed_end_token_is_the_end_of_its_reply(end):
+    def rows(end):
+        chat = [user("Q"), assistant("A" + end), user("R"), assistant("B" + end, reasoning="Hm.")]
+        return [
+            {"messages": chat},
+            {"prompt": "Q", "chosen": "A" + end, "rejected": "B" + end},
+            {"text": "A" + end},
+        ]
+
+    typed = read_rows(*rows(end)).records
+    assert typed == read_rows(*rows("")).records
+    assert typed[0].reply.turn.reasoning == "Hm."
+
+
+@pytest.mark.parametrize("reply", ["Was <s>$5</s>", "</s>", "4 <|end_of_solution|>"])
+def test_a_tag_that_is_no_end_token_stays(reply):
+    assert read_rows({"input": "Q", "output": reply}).records[0].reply == reply
+
+
+@pytest.mark.parametrize("reply", ["response", "completion"])
+def test_a_second_template_is_refused_and_the_advice_works(reply):
+    row, flags = {"prompt": "Do it.\n\n### Response:\n", reply: "A"}, {"template_completions": True}
+    with pytest.raises(UserError, match=r'line 1: .*second template.*"verbatim": true'):
+        read_rows(row, **flags)
+    assert read_rows(row | {"verbatim": True}, **flags).records[0].prompt == row["prompt"]
+    assert read_rows(row | {"prompt": "What is ASSISTANT: for?"}, **flags).records
+    if reply == "completion":
+        assert read_rows(row, template_completions=False).records[0].prompt == row["prompt"]
+
+
+def test_a_templated_text_file_is_refused():
+    Path("d.txt").write_text("<s>[INST] Q [/INST] A</s>")
+    with pytest.raises(UserError, match=r"d\.txt is already templated"):
+        read_data_file("d.txt")
+
+
+@pytest.mark.parametrize(
+    ("flags", "reply"),
+    [
+        ({}, " 5"),
+        ({"template": "none", "system": "S"}, " 5"),
+        ({"template_completions": True}, "5"),
+        ({"system": "S"}, "5"),
+    ],
+)
+def test_a_completion_loses_its_space_in_a_template_and_keeps_an_indent(flags, reply):
+    rows = [{"prompt": "2 + 3 =", "completion": each} for each in (" 5", "    return 5")]
+    first, second = read_rows(*rows, **flags).records
+    assert (first.reply, first.answer, first.bare_reply) == (reply, reply, " 5")
+    assert second.reply == "    return 5"
+
+
+def test_the_sides_of_a_pair_lose_their_space_in_a_template():
+    pair = {"prompt": "The sky is", "chosen": " blue.", "rejected": " green."}
+    templated, bare = read_rows(pair, pair | {"verbatim": True}).records
+    assert (templated.reply, templated.rejected, bare.reply) == ("blue.", "green.", " blue.")
 
 
 def test_a_row_that_only_mentions_a_marker_gets_no_note():

@@ -34,6 +34,25 @@ def test_a_label_of_two_values_is_asked_about(key, labels):
     assert "in 1 row (first: d.jsonl, line 1)" in file.notes[0]
 
 
+def test_an_odd_label_does_not_let_bad_replies_in():
+    rows = [ROW | {"label": each} for each in ("good", "bad", "unsure")]
+    with pytest.raises(UserError, match="--label-is"):
+        read_rows(*rows)
+    assert len(read_rows(*rows, ROW | {"label": 2}, label_is="verdict").records) == 3
+
+
+def test_text_that_holds_the_question_and_more_is_asked_about():
+    with pytest.raises(UserError, match='"body"'):
+        read_rows(HALVES | {"Body": f"{STORY} {HALVES['Question']}"})
+
+
+def test_a_source_is_asked_about_where_only_that_tells_the_rows_apart():
+    rows = [ROW | {"source": f"{SENTENCE} {n}"} for n in range(3)]
+    with pytest.raises(UserError, match="--prompt-column instruction source"):
+        read_rows(*rows)
+    assert read_rows(*(row | {"instruction": str(n)} for n, row in enumerate(rows))).records
+
+
 def test_a_label_is_not_asked_about_where_no_row_depends_on_it():
     assert len(read_rows(ROW | {"label": 1}, ROW | {"label": ""}).records) == 2
     assert read_rows({"prompt": "Q", "label": 0}, needs_reply=False).records

@@ -355,6 +355,42 @@ def test_a_name_with_an_owner_goes_to_the_hub(datasets, monkeypatch):
     assert asked == [("owner/name", "main")]
 
 
+@pytest.mark.parametrize(
+    ("name", "options", "text"),
+    [
+        ("d.jsonl", {}, '{"question": "Q", "answer": "02134"}'),
+        ("d.csv", {"sep": "|", "column_names": ["question", "answer"]}, "Q|02134\n"),
+        ("d.txt", {}, "02134\n"),
+    ],
+)
+def test_a_split_that_was_fetched_is_read_offline(datasets, monkeypatch, name, options, text):
+    with_files(name, **options).write_text(text)
+    load = datasets.load_dataset_builder
+
+    def online(name, *config, **options):
+        return load(str(Path("set").resolve()) if "/" in name else name, *config, **options)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(datasets, "load_dataset_builder", online)
+        before = read_data_file("owner/name")
+    after = read_data_file("owner/name")
+    assert (after.fingerprint, after.records[0].reply) == (before.fingerprint, "02134")
+    with pytest.raises(UserError, match="does not load from the hub"):
+        replies("owner/name:test")
+
+
+def test_a_part_of_a_splits_files_does_not_pass_for_all_offline(datasets, monkeypatch):
+    with_files("*.jsonl")
+    save("set/a.jsonl", rows("a"))
+    save("set/b.jsonl", rows("b"))
+    builder = datasets.load_dataset_builder(str(Path("set").resolve()))
+    with monkeypatch.context() as patched:
+        patched.setattr(datasets, "load_dataset_builder", lambda *_: builder)
+        assert replies("owner/name:train[:1]") == ["a 0"]
+    with pytest.raises(UserError, match="does not load from the hub"):
+        replies("owner/name")
+
+
 @pytest.mark.parametrize("name", ["d.jsonl", *PACKED])
 def test_prompts_come_with_each_rows_own_fields(name):
     content = [{"Id": str(n), "Question": f"Q{n}", "label": "0"} for n in range(3)]
