@@ -63,7 +63,7 @@ def read_and_split(
     template = start.template
     for rows, path in ((train, file.path), (held_out, settings.val_data or file.path)):
         check_characters(path, rows, template.tokenizer)
-        check_against_model(template, rows, path)
+        check_against_model(template, rows, path, keep_reasoning=needs_reply and not file.is_old)
     if settings.max_length and settings.max_length > start.context:
         raise UserError(
             f"--max-length is {settings.max_length}, but {model} reads {start.context} tokens. "

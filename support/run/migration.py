@@ -75,6 +75,7 @@ def _defaults(stored: Stored) -> Stored:
     recipe = stored["recipe"]
     method, lora = recipe["method"], 10 if recipe.get("--lora-rank") else 1
     usual: Stored = {"split_by": "opening", "label_is": "verdict", "other_text": "ignore"}
+    usual["old_reading"] = True
     if method == "pretrain":
         return usual  # it recorded resolved values
     usual |= {"template_completions": False, "system": None, "max_length": 256, "epochs": 1.0}
