@@ -125,6 +125,9 @@ class DataSettings(Checked):
     other_text: Literal["ask", "ignore"] | None = None
     """What to do about an unused column of running text, which may be part of the prompt. By
     default you are asked."""
+    old_reading: bool | None = None
+    """Read the rows as release 9c140c4 did. By default only a run that it or an earlier one
+    stored does so, on its own file."""
     system: str | None = None
     """The system prompt for rows that have none. By default the one that all rows share, else as
     the model was trained."""

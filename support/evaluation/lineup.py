@@ -90,7 +90,12 @@ class Entrant:
 
     def in_own_form(self, records: list[Record]) -> list[Record]:
         return [
-            replace(row, prompt=row.bare_prompt, whole_prompt=row.whole_prompt or row.prompt)
+            replace(
+                row,
+                prompt=row.bare_prompt,
+                reply=row.bare_reply,
+                whole_prompt=row.whole_prompt or row.prompt,
+            )
             if self.is_bare and row.bare_prompt
             else row
             for row in records
@@ -182,7 +187,8 @@ def choose_lineup(
         reading = replace(settings, prompt_column=prompt_column, response_column=None)
         pairs_file = read_data_file(settings.pairs, reading)
     elif saved_pairs and saved_pairs.is_file() and saved_pairs.stat().st_size and not pairs:
-        pairs_file = read_data_file(saved_pairs)
+        is_old = trained[str(last_aligned)].settings.get("old_reading")
+        pairs_file = read_data_file(saved_pairs, DataSettings(old_reading=is_old))
     elif saved_pairs and saved_pairs.name != _SAVED_PAIRS and not (pairs or saved_pairs.exists()):
         warnings.append(f"{saved_pairs.name} is not beside its model. Pass it as --pairs.")
 

@@ -110,12 +110,10 @@ def _columns(settings: DataSettings) -> Columns:
     return Columns(tuple(map(plain_key, settings.prompt_column)), *others)
 
 
-def _is_old(settings: DataSettings) -> bool:
-    return bool(vars(settings).get("old_reading"))
-
-
 def _parts(source: Source, settings: DataSettings, notes: list[str]) -> Iterator[Part]:
-    return open_parts(data_paths(source), _columns(settings).names, notes, _is_old(settings))
+    return open_parts(
+        data_paths(source), _columns(settings).names, notes, bool(settings.old_reading)
+    )
 
 
 def first_keys(source: Source, settings: DataSettings) -> set[str]:
@@ -133,7 +131,7 @@ class _Reading:
     def __init__(
         self, source: Source, settings: DataSettings, needs_reply: bool, may_skip: bool = True
     ) -> None:
-        self.file = DataFile(data_paths(source)[0], "", is_old=_is_old(settings))
+        self.file = DataFile(data_paths(source)[0], "", is_old=bool(settings.old_reading))
         self.parts = _parts(source, settings, self.file.notes)
         self._settings, self._needs_reply = settings, needs_reply
         self._columns = _columns(settings)

@@ -313,8 +313,9 @@ def test_the_system_prompt_of_templated_completions_is_a_turn(chat_model):
 
 
 def test_each_model_is_evaluated_in_its_own_form(tiny, chat_model):
-    sft(COMPLETIONS, tiny, output_dir="bare", val_fraction=0.4)
-    sft(COMPLETIONS, chat_model, output_dir="templated", val_fraction=0.4)
+    rows = [each | {"completion": " " + each["completion"]} for each in COMPLETIONS]
+    sft(rows, tiny, output_dir="bare", val_fraction=0.4)
+    sft(rows, chat_model, output_dir="templated", val_fraction=0.4)
     for names in (["bare", "templated"], ["templated", "bare"], [tiny, chat_model]):
         together = evaluate_models("rows.jsonl", models=names, max_new_tokens=2)["models"]
         for name, found in zip(names, together.values(), strict=True):
