@@ -84,7 +84,7 @@ def _defaults(stored: Stored) -> Stored:
         del usual["epochs"]
         usual |= {"reward": "one-sentence", "max_new_tokens": 48, "check_prompts": 0}
     if method == "dpo":
-        usual |= {"max_new_tokens": 64, "check_prompts": 0}
+        usual |= {"max_new_tokens": 64, "check_prompts": 0, "num_pairs": 200}
         remembered = stored.get("remembered", {})
         source = stored.get("settings", {}).get("pairs_from") or recipe["--pairs-from"]
         source = source or ("temperature" if "sampled" in remembered else None)
