@@ -57,7 +57,7 @@ def read_and_split(
     settings = inherit(settings, parent, model)
     file = read_data_file(settings.data, settings, needs_reply)
     file.describe()
-    train, held_out = split_rows(file, settings, parent, needs_reply)
+    train, held_out = split_rows(file, settings, parent, needs_reply, at_least_one=True)
 
     start = open_checkpoint(model, asked_for, () if keep_template and parent else file.records)
     template = start.template
@@ -165,8 +165,19 @@ def is_held_out(key: str, fraction: float) -> bool:
     return int(key, 16) / 16 ** len(key) < fraction
 
 
+def _lowest_unseen_key(records: list[Record], parent: RunFile | None) -> str | None:
+    """The prompt that a larger share would take first. The only prompt is left to train on."""
+    keys, seen = {record.key for record in records}, set(parent.trained_on if parent else ())
+    unseen = keys - {record.key for record in records if record.is_among(seen)}
+    return min(unseen, default=None) if len(keys) > 1 else None
+
+
 def split_rows(
-    file: DataFile, settings: DataSettings, parent: RunFile | None, needs_reply: bool = True
+    file: DataFile,
+    settings: DataSettings,
+    parent: RunFile | None,
+    needs_reply: bool = True,
+    at_least_one: bool = False,  # hold out a prompt even if none falls in the share
 ) -> tuple[list[Record], list[Record]]:
     train: list[Record] = []
     held_out: list[Record] = []
@@ -186,8 +197,13 @@ def split_rows(
         for record in file.records:
             key = record.key
             (held_out if key in keys or is_held_out(key, fraction) else train).append(record)
+        # A split by opening is that of format version 1, whose runs must keep it.
+        if fraction and not held_out and at_least_one and settings.split_by != "opening":
+            lowest = _lowest_unseen_key(file.records, parent)
+            held_out = [record for record in file.records if record.key == lowest]
+            train = [record for record in file.records if record.key != lowest]
         if fraction and not held_out:
-            warn("no prompt fell in the held-out share. Add rows, or raise --val-fraction.")
+            warn("no prompt could be held out, so there is no validation. Add rows, or --val-data.")
     if not train:
         raise UserError(
             f"Every row of {file.path} is held out. Add rows, or pass --val-fraction 0."
