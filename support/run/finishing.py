@@ -15,7 +15,6 @@ from support.atomic import (
 from support.console import only_a_note, say
 from support.lm.hub import full_name
 from support.lm.models import Model, save_model
-from support.lm.templates import Template
 from support.rows.records import Record
 from support.run.checking import describe_choice
 from support.run.checkpoint import has_conversations
@@ -25,25 +24,32 @@ from support.run.overwriting import plan_to_make_way, say_where_it_went
 from support.run.plot import plot_run
 from support.run.recipe import Recipe, fingerprint
 from support.run.run_file import RunFile
-from support.run.save_tensors import read_state
+from support.run.save_tensors import read_weights
 from support.run.saves import Saves
-from support.run.trainable import load_trainable, whole_model
+from support.run.starting_weights import StartingWeights
+from support.run.trainable import whole_model
 from support.siblings import beside
 
 _PLACES = ("model", "output_dir", "tokens_dir")  # settings that say only where something lies
 
 
-def go_back_to_best(log: RunLog, saves: Saves, template: Template, checked_prompts: int) -> None:
+def go_back_to_best(
+    log: RunLog, saves: Saves, start: StartingWeights, checked_prompts: int
+) -> None:
     processes = saves.processes
     if checked_prompts and log.best_step is not None:
-        say(describe_choice(log.all_lines, checked_prompts))
+        say(describe_choice(log.candidates, checked_prompts))
     elif log.kept_step != log.step:
-        say(f"Keeping the model of step {log.kept_step}, whose held-out loss was lowest.")
-    if log.kept_step == 0:  # these weights are in --model, and so need no save
-        processes.optimizer.state.clear()  # to make room for them
-        processes.model = load_trainable(template, processes, scalar_head=False)
-    elif log.kept_step != log.step:
-        read_state(saves.path(log.kept_step), processes)
+        which = f"weights of step {log.kept_step}" if log.kept_step else "starting weights"
+        say(f"Keeping the {which}, which did best on the held-out rows.")
+    if log.kept_step == log.step:
+        return
+    if not processes.sharding:
+        processes.optimizer.state.clear()  # to make room for what is read
+    if log.kept_step:
+        read_weights(saves.path(log.kept_step), processes)
+    elif not processes.sharding:  # else `whole_model` loads them
+        start.put_back()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +70,7 @@ class Output:
         where any earlier model went."""
         folder, processes, old = self.data.settings.output_dir, saves.processes, None
         with writing_to(folder, saves.can_resume):
-            model = whole_model(self.data.template, processes, folder / DRAFT)
+            model = whole_model(self.data.template, processes, folder / DRAFT, not log.kept_step)
             if processes.is_main:
                 old = self._complete_draft(model, log, saves, stored_keys(trained_on))
         if processes.is_main:

@@ -15,6 +15,7 @@ from support.run.checking import best_checked_step
 from support.run.processes import Processes
 from support.run.run_file import held_out_losses
 from support.run.stored_paths import shown_settings
+from support.settings import TrainSettings
 
 _CHECKS_SHOWN = ("reward", "loss", "exact_match")
 
@@ -24,6 +25,10 @@ def _prefixed(metrics: dict[str, float]) -> dict[str, float]:
     return {name if name.startswith("check_") else f"val_{name}": v for name, v in metrics.items()}
 
 
+def steps_between_checks(settings: TrainSettings, total_steps: int) -> int:
+    return settings.eval_every or math.ceil(total_steps / 3)
+
+
 class RunLog:
     def __init__(self, folder: Path, processes: Processes, shown: Sequence[str]) -> None:
         self.path, self.processes = folder / "metrics.jsonl", processes
@@ -31,6 +36,8 @@ class RunLog:
         self.step, self._shown = 0, shown
         self.initial: dict[str, float] = {}
         self.lines: list[dict[str, float]] = []
+        # Steps whose weights the run will not end with. Random weights are no model to hand back.
+        self.passed_over: list[int] = [] if self.settings.model else [0]
         self._unlogged: list[dict[str, float]] = []
         self._bar = progress_bar()
         self._earlier_seconds = 0.0  # before a --resume
@@ -56,20 +63,23 @@ class RunLog:
                     tracker.finish()
 
     def is_time_to_validate(self, step: int) -> bool:
-        every = self.settings.eval_every or math.ceil(self._total / 3)
-        return step % every == 0 or step == self._total
+        return step % steps_between_checks(self.settings, self._total) == 0 or step == self._total
 
     @property
     def best_step(self) -> int | None:
         """By held-out loss for --keep-best, else by the run's own checks. None with neither."""
         if not self.settings.keep_best:
-            return best_checked_step(self.all_lines)
-        checked = held_out_losses(self.lines)
+            return best_checked_step(self.candidates)
+        checked = held_out_losses(self.candidates)
         return min(checked, key=lambda check: check[1])[0] if checked else None
 
     @property
     def all_lines(self) -> list[dict[str, float]]:
         return [{"step": 0, **self.initial}, *self.lines]
+
+    @property
+    def candidates(self) -> list[dict[str, float]]:
+        return [line for line in self.all_lines if line["step"] not in self.passed_over]
 
     @property
     def kept_step(self) -> int:
@@ -116,13 +126,23 @@ class RunLog:
             "step": self.step,
             "initial": self.initial,
             "lines": self.lines,
+            "passed_over": self.passed_over,
             "unlogged": self._unlogged,
             "seconds": self._seconds(),
         }
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: dict[str, Any], rescored: dict[int, dict[str, float]]) -> None:
+        """If some steps were validated again, the other steps' scores cannot be compared."""
         self.step, self.initial, self._unlogged = state["step"], state["initial"], state["unlogged"]
         self._earlier_seconds = state["seconds"]
+        self.passed_over = state.get("passed_over", self.passed_over)
+        if rescored:
+            self.initial |= _prefixed(rescored[0])
+            for line in state["lines"]:
+                if line["step"] in rescored:
+                    line |= _prefixed(rescored[line["step"]])
+                elif line["step"] not in self.passed_over:
+                    self.passed_over.append(line["step"])
         self._append(state["lines"])
 
     def _seconds(self) -> float:

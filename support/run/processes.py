@@ -23,6 +23,7 @@ from support.fast.packing import Relay
 from support.lm.devices import Machine, set_up_machine
 from support.lm.models import Model
 from support.settings import TrainSettings
+from support.siblings import beside
 
 Batch = TypeVar("Batch")
 Result = TypeVar("Result")
@@ -63,6 +64,10 @@ class Processes:
         self._wrapped, self.optimizer = self.accelerator.prepare(model, optimizer)
         self.ready_at = time.perf_counter()  # a run's clock leaves out the loading
         return self._wrapped, self.optimizer
+
+    @property
+    def trained_weights(self) -> dict[str, Tensor]:
+        return {name: w for name, w in self.model.named_parameters() if w.requires_grad}
 
     def my_share(self, batches: Sequence[Batch]) -> Iterator[tuple[Batch, bool]]:
         """This process's batches, and whether each counts. All must call the model equally often,
@@ -147,7 +152,7 @@ def _start_accelerate(machine: Machine, settings: TrainSettings) -> Any:
         device_placement=False,
         mixed_precision=precision,
         log_with=settings.report_to,
-        project_dir=settings.output_dir / "logs",
+        project_dir=beside(settings.output_dir, "logs"),  # TensorBoard's files name the machine
     )
     accelerator.gradient_accumulation_steps = 1  # the loops weigh each batch themselves
     if deepspeed:  # it clips and steps inside its backward call, so it must be told how

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
 from support.atomic import DRAFT, finished_files
-from support.console import only_a_note, say
+from support.console import only_a_note, say, warn
 from support.errors import Stopped, UserError
 from support.lm.hub import full_name, is_local, weights_fingerprint
 from support.lm.models import Model, load_config, load_model
@@ -37,6 +37,7 @@ from support.run.recipe import make_recipe
 from support.run.rescue import Rescue
 from support.run.saves import Saves
 from support.run.signals import deferred_signals
+from support.run.starting_weights import StartingWeights
 from support.run.trainable import load_trainable
 
 Item = TypeVar("Item")
@@ -68,8 +69,7 @@ class Run:
         self._processes = processes = Processes(settings, can_shard)
         self.machine, self.is_main = processes.machine, processes.is_main
         self.is_sharded = bool(processes.sharding)
-        # No process of a sharded run holds enough of the model to write replies.
-        to_check = 0 if self.is_sharded else getattr(settings, "check_prompts", 0)
+        to_check = _prompts_to_check(data, self.is_sharded)
         self.train_rows, self.check_rows = set_aside(data.train, to_check)
         self.rows_left_out, self.reply_limit = data.left_out, data.reply_limit
         self.items_per_step: int = settings.batch_size * settings.grad_accum * processes.count
@@ -140,10 +140,13 @@ class Run:
 
     def load_model(self, scalar_head: bool = False) -> Model:
         """--model, ready to train: with dropout off, and with any LoRA adapters."""
+        if scalar_head and not describes_scalar_head(load_config(self.settings.model)):
+            self._log.passed_over.append(0)  # a new head gives every reply the same score
         return load_trainable(self.template, self._processes, scalar_head)
 
     def prepare(self, model: Model, optimizer: Any, scheduler: LambdaLR) -> tuple[Model, Any]:
         """Hand over what a save must hold. A launcher of several processes wraps the first two."""
+        self._start = StartingWeights(model, self.template, self._processes)
         model, self._optimizer = self._processes.prepare(model, optimizer)
         self._scheduler = scheduler
         return model, self._optimizer
@@ -168,7 +171,7 @@ class Run:
         self._total = len(plan)
         self._saves.check_room(self._total)
         if self._saves.resumed:
-            self._saves.restore(self._scheduler, self._log)
+            self._saves.restore(self._scheduler, self._log, self._validate)
         self._signals = self._training.enter_context(deferred_signals(self._rescue.can_save))
         self._training.enter_context(self._log.tracking(self._total))
         if unchecked := self._saves.resumed.get("unchecked"):
@@ -284,13 +287,28 @@ class Run:
         A signal that came too late to stop the training raises Stopped once that is done.
         """
         with self._training:
-            go_back_to_best(self._log, self._saves, self.template, len(self.check_rows))
+            go_back_to_best(self._log, self._saves, self._start, len(self.check_rows))
             model, old = self._output.write(self._log, self._saves, trained_on)
         self._output.say_where(old)
         if any(self._processes.sum([len(self._signals)])):
             number = next(iter(self._signals), None)
             raise Stopped(self._log.step, self.settings.output_dir, number, is_finished=True)
         return model
+
+
+def _prompts_to_check(data: Data, is_sharded: bool) -> int:
+    """Says so if the run should check itself and cannot."""
+    wanted = getattr(data.settings, "check_prompts", 0)
+    is_default = "check_prompts" in data.defaults and not data.settings.keep_best
+    prompts = len({row.key for row in data.train}) if wanted or is_default else 0
+    if wanted and is_sharded:  # no process holds enough of the model to write replies
+        cause = "a sharded model writes no replies"
+    elif prompts == 1 or (is_default and not wanted and prompts < 5):
+        cause = "there are too few prompts to set any aside"
+    else:
+        return wanted
+    warn(f"{cause}, so the run cannot check itself, and keeps its last weights.")
+    return 0
 
 
 def _short_name(model: str) -> str:

@@ -6,10 +6,11 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from safetensors import safe_open
 
 from support.errors import UserError, first_line, is_out_of_memory
 from support.lm.models import save_description
@@ -17,10 +18,6 @@ from support.lm.templates import Template
 from support.run.processes import Processes
 
 _FORCED = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
-
-
-def _trained_weights(processes: Processes) -> dict[str, Tensor]:
-    return {name: w for name, w in processes.model.named_parameters() if w.requires_grad}
 
 
 def _trains_everything(processes: Processes) -> bool:
@@ -43,7 +40,7 @@ def write_state(
     if alone:
         _stand_in_for_others(folder, processes)
     if (processes.is_main or alone) and not processes.sharding:
-        weights = {name: w.detach().contiguous() for name, w in _trained_weights(processes).items()}
+        weights = {name: w.detach().contiguous() for name, w in processes.trained_weights.items()}
         save_file(weights, _weights_file(folder, processes), metadata={"format": "pt"})
         if _trains_everything(processes):  # then the save is a model folder as well
             save_description(processes.model, template, folder, processes.settings.system)
@@ -58,19 +55,35 @@ def _stand_in_for_others(folder: Path, processes: Processes) -> None:
 
 
 def read_state(folder: Path, processes: Processes) -> None:
-    from safetensors import safe_open
-
-    try:
+    with _naming_damage(folder):
         _check_random_state(folder, processes)
         with (
             processes.accelerator.register_load_state_pre_hook(lambda models, _: models.clear()),
             _only_tensors(processes),
         ):
             processes.accelerator.load_state(str(folder))
-        if not processes.sharding:
-            with safe_open(_weights_file(folder, processes), "pt") as saved, torch.no_grad():
-                for name, weight in _trained_weights(processes).items():
-                    weight.copy_(saved.get_tensor(name))
+    if not processes.sharding:
+        read_weights(folder, processes)
+
+
+def read_weights(folder: Path, processes: Processes) -> None:
+    """Into the model that is there, a tensor at a time."""
+    if processes.sharding:  # only the launcher knows where each shard goes
+        return read_state(folder, processes)
+    with _naming_damage(folder), open_unmapped(_weights_file(folder, processes)) as saved:
+        for name, weight in processes.trained_weights.items():
+            weight.detach().copy_(saved.get_tensor(name))
+
+
+def open_unmapped(path: Path) -> Any:
+    """All that was read of a mapped file would stay in memory until the file is closed."""
+    return safe_open(path, "pt", backend="pread")
+
+
+@contextmanager
+def _naming_damage(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # a damaged file raises errors of many kinds
         if is_out_of_memory(error):
             raise

@@ -11,7 +11,7 @@ folders, --resume takes the one that got furthest.
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -34,7 +34,7 @@ from support.errors import UserError
 from support.lm.templates import Template
 from support.rows.reading import SHIPPED_DATA, data_paths
 from support.rows.sources import full_path
-from support.run.log import RunLog
+from support.run.log import RunLog, steps_between_checks
 from support.run.processes import Processes
 from support.run.recipe import (
     FREE,
@@ -47,7 +47,7 @@ from support.run.recipe import (
 )
 from support.run.remembered import forget_deleted_saves, read_remembered, write_remembered
 from support.run.run_file import FORMAT_VERSION, read_stored, run_in
-from support.run.save_tensors import read_state, write_state
+from support.run.save_tensors import read_state, read_weights, write_state
 from support.run.stored_paths import found_path
 from support.settings import TrainSettings, filled_in, flag, unset
 
@@ -138,7 +138,7 @@ class Saves:
             self.is_finished = True
         elif mended and not unfinished:
             self._go_on_from(max(mended, key=lambda save: save.stat().st_mtime))
-            say("The file of --reward has changed. What it has already scored stays as it was.")
+            say("The file of --reward has changed. The steps taken so far stay as they were.")
         elif self._alike:
             self._go_on_from(_furthest(unfinished or self._alike))
         elif others or finished:
@@ -156,11 +156,21 @@ class Saves:
         is_beside = self.resumed["remembers_beside"]
         self.remembered = read_remembered(save) if is_beside else self.resumed.get("remembered", {})
 
-    def restore(self, scheduler: LambdaLR, log: RunLog) -> None:
-        save = _saves_in(self.folder)[-1]
-        read_state(save, self.processes)
+    def restore(
+        self, scheduler: LambdaLR, log: RunLog, validate: Callable[[], dict[str, float]]
+    ) -> None:
+        """A mended reward may have another scale. So it scores the weights that the run can still
+        go back to: the starting ones, which the model holds at first, and the best so far."""
+        save, best = _saves_in(self.folder)[-1], self.resumed["pinned"]
+        rescored = {}
+        if chooses_best(self.settings) and is_mended(self.resumed["recipe"], self.recipe):
+            rescored[0] = self.processes.from_main(validate())
         scheduler.load_state_dict(self.resumed["scheduler"])
-        log.restore(self.resumed["log"])
+        if rescored and best:
+            read_weights(self.path(best), self.processes)
+            rescored[best] = self.processes.from_main(validate())
+        read_state(save, self.processes)
+        log.restore(self.resumed["log"], rescored)
         say(f"Resuming from {save}.")
 
     def check_room(self, total_steps: int) -> None:
@@ -169,7 +179,11 @@ class Saves:
         model = 4 * sum(weight.numel() for weight in weights)
         trained = 4 * sum(weight.numel() for weight in weights if weight.requires_grad)
         due = total_steps // settings.save_every if settings.save_every else 0
-        held = min(due, settings.keep_last + 1) + chooses_best(settings)
+        most = settings.keep_last + 1  # an old save goes only once the new one is whole
+        if chooses_best(settings):  # any check but the last may be the best so far, and be saved
+            due += (total_steps - 1) // steps_between_checks(settings, total_steps)
+            most += bool(settings.save_every)  # the best may then be older than all of those
+        held = min(due, most)
         new = max(held - len(_saves_in(self.folder)), 0)
         largest = max(model, 2 * trained if held else 0)
         check_room(settings.output_dir, model + new * 3 * trained, largest)

@@ -62,12 +62,15 @@ def _computed_twice(forward: Callable[..., Any], packed: bool, *args: Any, **kwa
     return checkpoint(run, *args, use_reentrant=False)
 
 
-def whole_model(template: Template, processes: Processes, draft: Path) -> Model:
-    """The trained model, unsharded, unquantized and merged. Only the main process gets it."""
+def whole_model(template: Template, processes: Processes, draft: Path, is_start: bool) -> Model:
+    """The trained model, unsharded, unquantized and merged. Only the main process gets it.
+
+    With `is_start`, the run keeps the weights that it started from.
+    """
     model, settings = processes.model, processes.settings
     if processes.sharding or settings.load_in_4bit:
-        trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
-        weights = processes.gather_weights()
+        trained = [] if is_start else list(processes.trained_weights)
+        weights = processes.gather_weights() if trained else {}
         if processes.is_main:
             scores = describes_scalar_head(model.config)
             model = load_model(settings.model, template, CPU, True, scalar_head=scores)

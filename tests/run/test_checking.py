@@ -1,6 +1,7 @@
 """DPO and GRPO check themselves on prompts that they set aside, and keep their best weights."""
 
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from conftest import (
@@ -11,6 +12,7 @@ from conftest import (
     write_jsonl,
 )
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 import dpo_train
 import grpo_train
@@ -22,6 +24,7 @@ from support.rows.reading import read_data_file
 from support.rows.records import Record, ask, prompt_text
 from support.run.checking import best_checked_step, describe_choice, set_aside
 from support.run.run_file import read_run
+from support.run.saves import Saves
 
 ROWS = [{"instruction": f"Question {n}?", "response": "Yes, gladly."} for n in range(30)]
 QUICK = {"max_steps": 4, "eval_every": 1, "learning_rate": 1e-3, "max_new_tokens": 4}
@@ -146,7 +149,70 @@ def test_the_starting_weights_are_kept_bit_for_bit_when_training_harms(
     assert_same_weights("out", lively, 0)
     assert is_same(load_file("out/model.safetensors"), model.state_dict())
     assert read_run("out").step == 0
-    assert "Keeping the starting weights" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "Keeping the starting weights" in said and said.count("Loaded ") == 1
+
+
+@both_methods
+@with_lora_too
+@pytest.mark.parametrize("rewards", [(9, 1, 2, 3, 4), (1, 9, 2, 3, 4)])
+def test_going_back_loads_no_second_model_and_no_optimizer(
+    train, foretold, lora_rank, rewards, monkeypatch
+):
+    foretold(*rewards)
+    loads = Mock(wraps=AutoModelForCausalLM.from_pretrained)
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", loads)
+    monkeypatch.setattr("accelerate.Accelerator.load_state", pytest.fail)
+    train(lora_rank=lora_rank)
+    assert (read_run("out").step, loads.call_count) == (rewards.index(9), 1)
+
+
+@pytest.mark.parametrize("method", ["grpo"])
+@pytest.mark.parametrize(("every", "saves"), [(None, 2), (1, 3), (3, 1), (6, 0)])
+def test_room_is_reserved_for_as_many_saves_as_lie_on_disk_at_once(
+    train, foretold, every, saves, monkeypatch
+):
+    foretold(*range(7))
+    reserve, found, prune = Mock(), [0], Saves._prune
+
+    def count_and_prune(self, **options):
+        found.append(len(list(self.folder.glob("step-*"))))
+        prune(self, **options)
+
+    monkeypatch.setattr("support.run.saves.check_room", reserve)
+    monkeypatch.setattr(Saves, "_prune", count_and_prune)
+    model = train(max_steps=6, eval_every=every)
+    assert max(found) == saves
+    assert reserve.call_args.args[1] == 4 * model.num_parameters() * (1 + 3 * saves)
+
+
+@both_methods
+@pytest.mark.parametrize(
+    ("mended", "step"), [((5, 4, 3, 2), 0), ((1, 5, 3, 2), 1), ((1, 2, 5, 3), 3)]
+)
+def test_after_a_reward_is_mended_the_choice_is_on_its_new_scale(train, foretold, mended, step):
+    source = "def f(prompt, reply, answer):\n    return sum(map(str.isalpha, reply))\n"
+    Path("r.py").write_text(source)
+    before = foretold(100, 900, 800)
+    with signal_during(2), pytest.raises(Stopped):
+        train(reward="r.py:f")
+    Path("r.py").write_text(source + "# mended\n")
+    after = foretold(*mended)  # for the steps 0, 1, 3 and 4
+    with signal_during(3), pytest.raises(Stopped):
+        train(reward="r.py:f", resume=True)
+    train(reward="r.py:f", resume=True)
+    assert is_same(before[0], after[0]) and is_same(before[1], after[1])
+    assert read_run("out").step == step
+    assert is_same(load_file("out/model.safetensors"), after[mended.index(5)])
+
+
+@pytest.mark.parametrize("method", ["grpo"])
+@pytest.mark.parametrize(("rows", "options"), [(4, {}), (5, {}), (4, {"check_prompts": 0})])
+def test_a_run_with_too_few_prompts_to_check_itself_says_so(train, rows, options, capsys):
+    write_jsonl(Path("rows.jsonl"), ROWS[:rows])
+    train(max_steps=1, val_fraction=0, **options)
+    assert bool(checks()) == (rows == 5)
+    assert ("cannot check itself" in capsys.readouterr().out) == (rows == 4 and not options)
 
 
 @both_methods

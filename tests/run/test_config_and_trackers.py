@@ -87,9 +87,10 @@ def test_a_faulty_config_file_is_refused(parse, text, message):
 def test_tensorboard_gets_the_logged_metrics(pairs, tiny):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     train_sft(pairs, "out", max_steps=3, model=tiny, report_to="tensorboard")
-    found = events.EventAccumulator("out/logs/fine-tune-llm").Reload().Scalars("val_loss")
+    found = events.EventAccumulator("out.logs/fine-tune-llm").Reload().Scalars("val_loss")
     logged = {line["step"]: line["val_loss"] for line in read_jsonl(Path("out/metrics.jsonl"))}
     assert {event.step: event.value for event in found} == pytest.approx(logged)
+    assert not list(Path("out").rglob("*tfevents*"))  # their names hold the machine's
 
 
 @pytest.mark.slow
