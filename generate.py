@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import PositiveInt
 
-from support.answers import check_answers_path, writing_answers
+from support.answers import Answer, check_answers_path, writing_answers
 from support.cli import from_keywords, run_script
 from support.console import count, counting, say, warn
 from support.errors import UserError
@@ -53,7 +53,8 @@ class _ReplySettings(Sampling, MachineSettings):
     """A folder or a Hugging Face name. By default checkpoints/dpo if it was trained from today's
     checkpoints/sft, else sft, else pretrain."""
     system: str | None = None
-    """A system prompt to put before the first turn. By default as the model was trained."""
+    """A system prompt to put before the first turn, or "" for none. By default as the model was
+    trained."""
     template: TemplateName | None = None
     """How turns become text. By default the one that the model was trained with."""
     max_new_tokens: PositiveInt | None = None  # type: ignore[assignment]
@@ -84,6 +85,7 @@ class _Loaded(NamedTuple):
     machine: Machine
     system: str | None
     reply_limit: int | None  # that its training data called for
+    remembers: bool  # whether a chat's earlier turns are part of its prompt
 
     def with_limit(self, settings: _Settings, rows: Sequence[Record] = ()) -> _Settings:
         limits = filter(None, (self.reply_limit, reply_limit(rows, self.template)))
@@ -97,13 +99,27 @@ class _Loaded(NamedTuple):
             text if self.template.name == "none" else earlier + ask(text), self.system
         )
 
+    def refusal(self, prompt: Prompt, name: str) -> str:
+        """Nothing, if there is room for a reply. A prompt that lost its start would be another."""
+        length, context = (
+            len(self.template.encode_prompt(prompt)),
+            context_length(self.model.config),
+        )
+        if length < context:
+            return ""
+        return (
+            f"{name} comes to {length:,} tokens, and the model reads {context:,} with its reply. "
+            "Shorten it, or choose a --model with a longer context."
+        )
+
 
 def _load(settings: _ReplySettings, quiet: bool) -> _Loaded:
     machine = set_up_machine(settings)
     opened = open_checkpoint(settings.model or latest_checkpoint(), settings.template)
     model = load_model(opened.name, opened.template, machine, quiet)
-    system = settings.system or opened.system
-    return _Loaded(model, opened.template, machine, system, opened.known_reply_limit)
+    system = opened.system if settings.system is None else settings.system
+    remembers = opened.template.name != "none" and opened.multi_turn
+    return _Loaded(model, opened.template, machine, system, opened.known_reply_limit, remembers)
 
 
 # One reply at a time
@@ -127,9 +143,7 @@ def stream_reply(
     model: Model, template: Template, prompt: Prompt, settings: GenerateSettings, machine: Machine
 ) -> str:
     """Print a reply as it is written, and return it."""
-    prompt_ids, context = template.encode_prompt(prompt), context_length(model.config)
-    if settings.fit_prompt(prompt_ids, context) != prompt_ids:
-        warn(f"the model reads {context} tokens at most, so the start of the prompt is left out.")
+    prompt_ids = template.encode_prompt(prompt)
     reply: list[int] = []
     shown = ""
     with machine.autocast():
@@ -148,8 +162,7 @@ def stream_reply(
 def _chat(loaded: _Loaded, settings: GenerateSettings) -> None:
     model, template, machine, *_ = loaded
     settings = loaded.with_limit(settings)
-    remembers = template.name in ("chatml", "model")
-    alone = "" if remembers else " Each is answered alone, without the earlier turns."
+    alone = "" if loaded.remembers else " Each is answered alone, without the earlier turns."
     say(f"Type a prompt.{alone} An empty line quits.")
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")  # a bad byte then costs only its line
@@ -158,9 +171,12 @@ def _chat(loaded: _Loaded, settings: GenerateSettings) -> None:
         if any("\ud800" <= character <= "\udfff" for character in text):
             warn(f"that line has a byte that is not {sys.stdin.encoding} text. Type it again.")
             continue
+        if refusal := loaded.refusal(loaded.prompt(text), "that prompt"):
+            warn(refusal)
+            continue
         history = _turns_that_fit(loaded, history, text, settings)
         reply = stream_reply(model, template, loaded.prompt(text, history), settings, machine)
-        if remembers:
+        if loaded.remembers:
             history += (*ask(text), Turn("assistant", reply))
 
 
@@ -213,44 +229,59 @@ def answer(
         for index, each in enumerate(prompts)
     ]
     loaded = _load(settings, quiet=True)
-    batches = _in_batches(loaded, list(map(loaded.prompt, questions)), loaded.with_limit(settings))
-    return [reply for batch in batches for reply, _ in batch]
+    settings = loaded.with_limit(settings)
+    fitted = _without_old_turns(loaded, list(map(loaded.prompt, questions)), settings)
+    for index, prompt in enumerate(fitted):
+        if refusal := loaded.refusal(prompt, f"prompts[{index}]"):
+            raise UserError(refusal)
+    return [reply or "" for batch in _in_batches(loaded, fitted, settings) for reply, _ in batch]
+
+
+def _without_old_turns(
+    loaded: _Loaded, prompts: Sequence[Prompt], sampling: Sampling
+) -> list[Prompt]:
+    """A conversation that is too long keeps its system prompt and its last question."""
+    context = context_length(loaded.model.config)
+    room = _prompt_room(sampling, context)
+    kept = [newest_turns(prompt, loaded.template, room) for prompt in prompts]
+    if shortened := sum(new != old for new, old in zip(kept, prompts, strict=True)):
+        lost = f"{count(shortened, 'prompt')} lost the oldest turns"
+        warn(f"the model reads {context} tokens at most, so {lost}.")
+    return kept
 
 
 def _in_batches(
     loaded: _Loaded, prompts: Sequence[Prompt], settings: _ReplySettings, first: int = 0
-) -> Iterator[list[tuple[str, bool]]]:
-    """The replies to the prompts from `first` on, in their order, and whether each stopped."""
+) -> Iterator[list[Answer]]:
+    """The replies to the prompts from `first` on, in their order. One that is too long has none."""
     model, template, machine, *_ = loaded
     context, prompt_ids = context_length(model.config), list(map(template.encode_prompt, prompts))
-    room, shortened = _prompt_room(settings, context), 0
-    for row, prompt in enumerate(prompts):
-        if len(prompt_ids[row]) > room and (kept := newest_turns(prompt, template, room)) != prompt:
-            prompt_ids[row], shortened = template.encode_prompt(kept), shortened + 1
-    if shortened:
-        lost = f"{count(shortened, 'prompt')} lost the oldest turns"
-        warn(f"the model reads {context} tokens at most, so {lost}.")
-    if too_long := sum(settings.fit_prompt(ids, context) != ids for ids in prompt_ids):
-        lost = f"the start of {count(too_long, 'prompt')} is left out"
-        warn(f"the model reads {context} tokens at most, so {lost}.")
     cut_off = 0
     with counting("Answering", len(prompts) - first) as advance:
         for start in range(first, len(prompts), _ROWS_AT_A_TIME):
-            batch, seed = prompt_ids[start : start + _ROWS_AT_A_TIME], settings.seed + start
-            replies: list[list[int]] = [[] for _ in batch]
+            rows = range(start, min(start + _ROWS_AT_A_TIME, len(prompts)))
+            fitting = [row for row in rows if len(prompt_ids[row]) < context]
+            batch, seed = [prompt_ids[row] for row in fitting], settings.seed + start
+            replies: dict[int, list[int]] = {row: [] for row in fitting}
             with machine.autocast():
-                for row, token in stream_tokens(model, batch, template.stop_ids, settings, seed):
-                    replies[row].append(token)
+                for place, token in stream_tokens(model, batch, template.stop_ids, settings, seed):
+                    replies[fitting[place]].append(token)
                     advance(token in template.stop_ids)
-            unfinished = sum(not template.has_stopped(reply) for reply in replies)
-            advance(unfinished)
-            cut_off += unfinished
-            yield [
-                (template.decode_reply(ids, prompts[row]), template.has_stopped(ids))
-                for row, ids in enumerate(replies, start)
-            ]
+            stopped = sum(map(template.has_stopped, replies.values()))
+            advance(len(rows) - stopped)
+            cut_off += len(fitting) - stopped
+            found: dict[int, Answer] = {
+                row: (template.decode_reply(ids, prompts[row]), template.has_stopped(ids))
+                for row, ids in replies.items()
+            }
+            yield [found.get(row, (None, None)) for row in rows]
     if cut_off:
         warn(f"the reply was cut off for {count(cut_off, 'prompt')}. See --max-new-tokens.")
+    if too_long := [row for row, ids in enumerate(prompt_ids, start=1) if len(ids) >= context]:
+        warn(
+            f"the reply is null for {count(len(too_long), 'prompt')} that cannot fit the model's "
+            f"{context:,} tokens (first: line {too_long[0]:,} of the answers)."
+        )
 
 
 def _with_answers(reading: DataSettings) -> list[Record]:
@@ -274,14 +305,16 @@ def _answer_file(settings: GenerateSettings) -> None:
     deciding = replace(settings, overwrite=False)
     job = fingerprint(repr((rows, prompts, deciding, weights_fingerprint(name))))
     with writing_answers(output, rows, job[:8], settings.overwrite) as answers:
-        for replies in _in_batches(loaded, prompts, settings, first=answers.done):
+        fitted = _without_old_turns(loaded, prompts, settings)
+        for replies in _in_batches(loaded, fitted, settings, first=answers.done):
             answers.add(replies)
 
 
 def main(settings: GenerateSettings) -> None:
-    for name, text in (("prompt", settings.prompt), ("system", settings.system)):
-        if text is not None and not text.strip():
-            raise UserError(f"{flag(name)} is empty. Give it some text, or leave the flag out.")
+    if settings.prompt is not None and not settings.prompt.strip():
+        raise UserError("--prompt is empty. Give it some text, or leave the flag out.")
+    if settings.system and not settings.system.strip():  # Windows PowerShell cannot pass ""
+        settings = replace(settings, system="")
     if settings.data and settings.prompt:
         raise UserError("--prompt and --data both say what to answer. Pass one.")
     for name in ("output", "prompt_column", "ignore_keys"):
@@ -292,6 +325,8 @@ def main(settings: GenerateSettings) -> None:
     elif settings.prompt:
         loaded = _load(settings, quiet=True)
         prompt = loaded.prompt(settings.prompt)
+        if refusal := loaded.refusal(prompt, "The prompt"):
+            raise UserError(refusal)
         stream_reply(
             loaded.model, loaded.template, prompt, loaded.with_limit(settings), loaded.machine
         )

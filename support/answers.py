@@ -1,6 +1,6 @@
 """The file of answers that generate.py writes: each row's own fields, and its reply.
 
-"stops" is false where the reply was cut off.
+"stops" is false where the reply was cut off. It and "reply" are null where the prompt is too long.
 """
 
 import json
@@ -12,6 +12,8 @@ from typing import Any
 from support.console import count, say, warn
 from support.errors import UserError
 from support.outputs import behind_link, check_outputs, deliver
+
+Answer = tuple[str, bool] | tuple[None, None]  # a reply, and whether it stopped by itself
 
 _OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".parquet", ".gz")
 # JSON allows these in a string, but some readers end a line at them, and a terminal obeys others.
@@ -41,8 +43,7 @@ class Answers:
             file.truncate(written.rfind(b"\n") + 1)  # a kill may have left half a line
         self.done = written.count(b"\n")
 
-    def add(self, replies: Sequence[tuple[str, bool]]) -> None:
-        """Each reply comes with whether it stopped by itself."""
+    def add(self, replies: Sequence[Answer]) -> None:
         rows, lines = self.rows[self.done : self.done + len(replies)], []
         for row, (reply, stops) in zip(rows, replies, strict=True):
             own = {self.kept_as.get(key, key): value for key, value in row.items()}

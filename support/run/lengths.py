@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from support.console import count, warn
 from support.lm.templates import Template
-from support.rows.records import Prompt, Record, Turn, ask, reply_turn
+from support.rows.records import Prompt, Record, Turn, ask, reply_turn, with_system
 
 USUAL_REPLY = 256  # tokens, where there is no answer to go by
 _MARKERS = 32  # tokens at most, around one turn
@@ -14,7 +14,11 @@ _MARKERS = 32  # tokens at most, around one turn
 
 def reply_limit(records: Sequence[Record], template: Template) -> int | None:
     """Tokens for the longest answer, with room to spare. None if the rows have no answers."""
-    answered = [r for r in records if r.kind != "text" and (r.reply or r.ids)]
+    answered = [
+        replace(r, rejected=None) if _rejected_was_cut_off(r, template) else r
+        for r in records
+        if r.kind != "text" and (r.reply or r.ids)
+    ]
     if not answered:
         return None
     longest = _reply_length(max(answered, key=_reply_bytes), template)
@@ -24,17 +28,25 @@ def reply_limit(records: Sequence[Record], template: Template) -> int | None:
     return longest + max(longest // 4, 24)
 
 
+def _rejected_was_cut_off(record: Record, template: Template) -> bool:
+    """Such a side of a saved pair is as long as an earlier limit, and tells nothing of answers."""
+    if record.rejected is None or not record.ids:
+        return False
+    return not record.columns.get("rejected_stops", template.has_stopped(record.ids[1]))
+
+
 def fit_rows(
     records: Sequence[Record],
     template: Template,
     max_length: int,
     may_cut_replies: bool,
     noun: str = "row",
+    system: str | None = None,  # that will be put before each prompt
 ) -> list[Record]:
     """No row loses its system prompt or its question. One that is too long loses its oldest turns,
     and if that is not enough, it is left out. Where the user has set the limit, a row whose prompt
     fits stays, and its reply is cut later. Plain text is split into windows later."""
-    frame = len(template.encode_prompt(ask("?"))) + len(template.closing_ids)
+    frame = len(template.encode_prompt(with_system(ask("?"), system))) + len(template.closing_ids)
     kept, shortened, left_out = [], [], []
     for record in records:
         if record.kind == "text" or frame + _most_tokens(record) <= max_length:
@@ -44,8 +56,8 @@ def fit_rows(
         if record.kind == "tokens":
             prompt, length = record.prompt, record.first_learned
         else:
-            prompt = newest_turns(record.prompt, template, room)
-            length = len(template.encode_prompt(prompt))
+            prompt = newest_turns(record.prompt, template, room, system)
+            length = len(template.encode_prompt(with_system(prompt, system)))
         if length > (max_length - 1 if may_cut_replies else room):
             left_out.append(record)
         elif prompt == record.prompt:
@@ -69,7 +81,9 @@ def _some(records: list[Record], noun: str) -> str:
     return f"{count(len(records), noun)} (first: {records[0].place('the data')})"
 
 
-def newest_turns(prompt: Prompt, template: Template, room: int) -> Prompt:
+def newest_turns(
+    prompt: Prompt, template: Template, room: int, system: str | None = None
+) -> Prompt:
     """From the earliest question on that leaves it `room` tokens at most, or else from the last."""
     if isinstance(prompt, str):
         return prompt
@@ -79,7 +93,7 @@ def newest_turns(prompt: Prompt, template: Template, room: int) -> Prompt:
         return prompt[: questions[0]] + prompt[place:]
 
     def fits(place: int) -> bool:
-        return len(template.encode_prompt(starting_at(place))) <= room
+        return len(template.encode_prompt(with_system(starting_at(place), system))) <= room
 
     return (
         starting_at(questions[bisect_left(questions[:-1], True, key=fits)]) if questions else prompt

@@ -240,6 +240,16 @@ def test_sampling_in_training_has_room_for_the_longest_answer(tiny, settings):
     assert load_data(settings(data=data, val_fraction=0), tiny).settings.max_new_tokens == 125
 
 
+@pytest.mark.parametrize("says_so", [True, False])
+@pytest.mark.parametrize(("stops", "limit"), [(False, 28), (True, 125)])
+def test_a_rejected_side_that_was_cut_off_does_not_raise_the_limit(tiny, stops, limit, says_so):
+    template, sides = open_checkpoint(tiny).template, (filler(3), filler(99))
+    pair = {"prompt": "A?", "chosen": sides[0], "chosen_ids": template.encode_reply(sides[0])}
+    pair |= {"rejected": sides[1], "rejected_ids": template.encode_reply(sides[1], ends=stops)}
+    pair |= {"chosen_stops": True, "rejected_stops": stops} if says_so else {}
+    assert load_data(DataSettings(data=file_of([pair])), tiny).reply_limit == limit
+
+
 def test_a_longer_limit_given_in_training_is_handed_on(tiny, pairs):
     train_dpo(tiny, jsonl_path=pairs, max_steps=1, max_new_tokens=300, check_prompts=0)
     assert open_checkpoint("checkpoints/dpo").reply_limit == 300

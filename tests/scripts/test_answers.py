@@ -7,7 +7,17 @@ from pathlib import Path
 
 import pytest
 import transformers
-from conftest import FACTS, load, read_jsonl, save_tiny, small_tokenizer, snapshot, write_jsonl
+from conftest import (
+    FACTS,
+    assistant,
+    load,
+    read_jsonl,
+    save_tiny,
+    small_tokenizer,
+    snapshot,
+    user,
+    write_jsonl,
+)
 
 import generate
 from generate import answer
@@ -19,6 +29,7 @@ from utils import Sampling, generate_replies
 
 QUESTIONS, REPLIES = map(list, zip(*FACTS, strict=True))
 SYSTEM = "Say what's true.\nBe \\brief {{ here }}."
+TOO_LONG = "~" * 1024
 OWN_TEMPLATE = (
     "{% for m in messages %}{{ m.role + ': ' + m.content + eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}{{ 'assistant: ' }}{% endif %}"
@@ -142,10 +153,48 @@ def test_an_interrupted_file_goes_on_to_the_answers_of_a_straight_run(lively, fa
     assert Path("answers.jsonl").read_bytes() == straight and not draft.exists()
 
 
-def test_prompts_and_replies_that_were_cut_are_counted(lively, capsys):
-    answer(["word " * 2000, "Why?"], lively, max_new_tokens=3)
+def test_a_prompt_that_cannot_fit_is_refused(trained):
+    with pytest.raises(UserError, match=r"prompts\[1\] comes to .* reads 1,024"):
+        answer(["Why?", TOO_LONG], trained)
+    with pytest.raises(UserError, match="reads 1,024"):
+        run(trained, prompt=TOO_LONG)
+
+
+def test_in_a_file_it_gets_a_null_reply_and_is_counted(trained, monkeypatch, capsys):
+    monkeypatch.setattr(generate, "_ROWS_AT_A_TIME", 2)  # so that one batch has nothing to answer
+    asked = [TOO_LONG, QUESTIONS[0], TOO_LONG, TOO_LONG, QUESTIONS[1]]
+    run(trained, data=write_jsonl(Path("new.jsonl"), [{"question": each} for each in asked]))
+    lines = read_jsonl(Path("answers.jsonl"))
+    assert [line["question"] for line in lines] == asked
+    assert [line["reply"] for line in lines] == [None, REPLIES[0], None, None, REPLIES[1]]
+    assert [line["stops"] for line in lines] == [None, True, None, None, True]
     said = capsys.readouterr().out
-    assert "the start of 1 prompt is left out" in said and "cut off for 2 prompts" in said
+    assert "null for 3 prompts" in said and "cut off" not in said
+
+
+def test_replies_that_were_cut_off_are_counted(lively, capsys):
+    answer(["How?", "Why?"], lively, max_new_tokens=3)
+    assert "cut off for 2 prompts" in capsys.readouterr().out
+
+
+def prompts_of_a_chat(model, lines, monkeypatch):
+    prompts = []
+    monkeypatch.setattr(
+        generate, "stream_reply", lambda model, _, prompt, *rest: prompts.append(prompt) or "Yes."
+    )
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
+    run(model)
+    return [[turn.text for turn in prompt] for prompt in prompts]
+
+
+@pytest.mark.parametrize(("template", "exchanges"), [("chatml", 1), ("instruction", 2)])
+def test_a_chat_has_a_history_if_the_training_rows_had_and_outlasts_a_prompt_too_long(
+    tiny, template, exchanges, monkeypatch
+):
+    rows = [{"messages": [user("Why?"), assistant("So.")] * exchanges}]
+    train_sft(write_jsonl(Path("d.jsonl"), rows), "run", model=tiny, template=template, max_steps=1)
+    prompts = prompts_of_a_chat("run", ["A?", TOO_LONG, "B?"], monkeypatch)
+    assert prompts == [["A?"], ["A?", "Yes.", "B?"] if exchanges > 1 else ["B?"]]
 
 
 def test_one_call_answers_texts_and_conversations(trained):
