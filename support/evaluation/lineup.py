@@ -87,22 +87,21 @@ class Entrant:
     context: int
     reply_limit: int | None  # that its training data called for
     is_bare: bool  # it takes prompt/completion rows with no template, though others do not
+    own_system: str | None  # its system prompt, unless the rows were read with one for all models
 
     def in_own_form(self, records: list[Record]) -> list[Record]:
-        return [
-            replace(
-                row,
-                prompt=row.bare_prompt,
-                reply=row.bare_reply,
-                whole_prompt=row.whole_prompt or row.prompt,
-            )
-            if self.is_bare and row.bare_prompt
-            else row
-            for row in records
-        ]
+        return list(map(self._in_own_form, records))
+
+    def _in_own_form(self, row: Record) -> Record:
+        whole = row.whole_prompt or row.prompt
+        if self.is_bare and row.bare_prompt:
+            row = replace(row, prompt=row.bare_prompt, reply=row.bare_reply, whole_prompt=whole)
+        if self.own_system and row.kind == "reply":
+            row = replace(row, prompt=with_system(row.prompt, self.own_system), whole_prompt=whole)
+        return row
 
     def reads_like(self, other: "Entrant") -> bool:
-        """Whether the two would be given the very same ids."""
+        """Whether the two would be given the very same ids for one prompt."""
         ours, theirs = (
             (t.tokenizer.fingerprint, t.name, t.end_ids, each.max_length, each.is_bare)
             for each, t in ((self, self.template), (other, other.template))
@@ -128,8 +127,10 @@ class Lineup:
     files: Sequence[Path] = ()  # that the rows were read from
 
     def as_read_by(self, entrant: Entrant) -> "Lineup":
-        own = entrant.in_own_form
-        return replace(self, rows=own(self.rows), pairs=own(self.pairs))
+        own, system = entrant.in_own_form, entrant.own_system or self.system
+        asked = read_questions(system) if self.multiple_choice else []
+        rows, pairs = own(self.rows), own(self.pairs)
+        return replace(self, rows=rows, pairs=pairs, system=system, multiple_choice=asked)
 
     @property
     def questions(self) -> list[Record]:
@@ -167,6 +168,15 @@ def choose_lineup(
         is_told = given.template or given.template_completions is not None
         return usual_form if follows or is_told else templates_completions(run, name)
 
+    # A model has the system prompt that it was trained behind, and an untrained one the first's.
+    systems = {
+        name: (run.settings.get("system") if run and not run.is_base_model else settings.system)
+        for name, run in runs.items()
+    }
+    if given.system is None and len({system or "" for system in systems.values()}) > 1:
+        settings = replace(settings, system="")  # so the rows are read with none
+    else:
+        systems = {}
     if any(map(is_templated, runs)):
         settings = replace(settings, template_completions=True)
     val_data = first_run.settings.get("val_data") if first_run and not given.data else None
@@ -176,10 +186,6 @@ def choose_lineup(
     seen, left_out = TrainedOn(trained.values()), Counter[str]()
     rows = _unseen_rows(file, seen, "row", left_out)
 
-    for name, run in trained.items():
-        if given.system is None and run.settings.get("system") not in (None, settings.system):
-            warnings.append(f"{name} was trained with another --system than is used here. Pass it.")
-
     pairs, pairs_file = [row for row in rows if row.rejected is not None], None
     saved_pairs = last_aligned and trained[last_aligned].rows_file(last_aligned, _SAVED_PAIRS)
     if settings.pairs:
@@ -188,7 +194,8 @@ def choose_lineup(
         pairs_file = read_data_file(settings.pairs, reading)
     elif saved_pairs and saved_pairs.is_file() and saved_pairs.stat().st_size and not pairs:
         is_old = trained[str(last_aligned)].settings.get("old_reading")
-        pairs_file = read_data_file(saved_pairs, DataSettings(old_reading=is_old))
+        as_saved = DataSettings(old_reading=is_old, system=settings.system)
+        pairs_file = read_data_file(saved_pairs, as_saved)
     elif saved_pairs and saved_pairs.name != _SAVED_PAIRS and not (pairs or saved_pairs.exists()):
         warnings.append(f"{saved_pairs.name} is not beside its model. Pass it as --pairs.")
 
@@ -199,12 +206,12 @@ def choose_lineup(
             shared = first_run.template if first_run else None
             is_plain = shared in ("instruction", "none")
             template = shared if is_plain else default_template(read_tokenizer(name))
-        opened = open_checkpoint(name, template)
+        opened = open_checkpoint(name, template, system=given.system)
         check_characters(file.path, rows, opened.template.tokenizer)
         max_length = min(settings.max_length or opened.context, opened.context)
         is_bare = bool(file.templated_completions) and is_templated(name) is False
         limits = max_length, opened.context, opened.known_reply_limit
-        return Entrant(label, name, run, opened.template, *limits, is_bare)
+        return Entrant(label, name, run, opened.template, *limits, is_bare, systems.get(name))
 
     entrants = [enter(label, name) for label, name in names.items()]
     wanted = settings.reference or entrants[0].name
@@ -336,7 +343,7 @@ def _that_fit(
     rows = records
     for each in readers:
         may_cut = each.max_length < each.context
-        rows = fit_rows(rows, each.template, each.max_length, may_cut, noun)
+        rows = fit_rows(rows, each.template, each.max_length, may_cut, noun, each.own_system)
         if not (rows or may_be_none):
             remedy = "Raise --max-length" if may_cut else f"Pass shorter {noun}s"
             raise UserError(
