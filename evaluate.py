@@ -222,10 +222,10 @@ def log_ratios(log_probs: list[float], reference_log_probs: list[float]) -> list
 
 def relate(model: Model, reference: Entrant, results: list[Measured]) -> None:
     """Fill in each prompt's KL and each pair's margin. `model` is the reference's."""
+    # Models with one system prompt have the same pairs, so the reference scores those once.
+    pair_log_probs = {}
     if own := next((result for result in results if result.entrant is reference), None):
-        pair_log_probs = [side.log_probs for side in own.sides]
-    else:  # these models all have the same pairs, so once is enough
-        pair_log_probs = score(model, [Example(s.input_ids, s.labels) for s in results[0].sides])
+        pair_log_probs[reference.own_system] = [side.log_probs for side in own.sides]
 
     for result in results:
         # KL(model || reference) is the mean of log model - log reference over the model's samples.
@@ -237,7 +237,10 @@ def relate(model: Model, reference: Entrant, results: list[Measured]) -> None:
             for row, theirs in score_samples(model, rows):
                 row.kl = sum(log_ratios(row.sample_log_probs, theirs))
         # A pair is ranked correctly if its chosen side gained more than its rejected side did.
-        for side, theirs in zip(result.sides, pair_log_probs, strict=True):
+        if (system := result.entrant.own_system) not in pair_log_probs:
+            sides = [Example(side.input_ids, side.labels) for side in result.sides]
+            pair_log_probs[system] = score(model, sides)
+        for side, theirs in zip(result.sides, pair_log_probs[system], strict=True):
             side.moves = log_ratios(side.log_probs, theirs)
         for pair in result.pairs:
             pair.margin = sum(pair.chosen.moves) - sum(pair.rejected.moves)

@@ -115,11 +115,13 @@ class _Loaded(NamedTuple):
 
 def _load(settings: _ReplySettings, quiet: bool) -> _Loaded:
     machine = set_up_machine(settings)
-    opened = open_checkpoint(settings.model or latest_checkpoint(), settings.template)
+    name = settings.model or latest_checkpoint()
+    opened = open_checkpoint(name, settings.template, system=settings.system)
     model = load_model(opened.name, opened.template, machine, quiet)
-    system = opened.system if settings.system is None else settings.system
     remembers = opened.template.name != "none" and opened.multi_turn
-    return _Loaded(model, opened.template, machine, system, opened.known_reply_limit, remembers)
+    return _Loaded(
+        model, opened.template, machine, opened.system, opened.known_reply_limit, remembers
+    )
 
 
 # One reply at a time

@@ -251,6 +251,8 @@ def greedy_metrics(
 def self_check(reward: Scorer | None, run: Run) -> dict[str, float]:
     """Those metrics on the training prompts that the run has set aside, by which it chooses the
     weights to keep. A falling loss, and even a rising reward, can hide a model that got worse."""
+    if run.is_sharded:  # no process holds enough of the model to generate alone
+        return {}
     room = run.settings.max_new_tokens
     with run.autocast():
         metrics = greedy_metrics(run.model, run.template, run.check_rows, reward, room)

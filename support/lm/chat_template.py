@@ -20,9 +20,11 @@ def chat_template(template: Template, system: str | None = None) -> str:
 
 
 def with_default_system(source: Any, system: str | None) -> Any:
-    """It takes the place of an earlier run's. `source` is one template, or several by name."""
-    if not system:
+    """It takes the place of an earlier run's, and "" leaves none. `source` is one template, or
+    several by name."""
+    if system is None or not (system or source):
         return source
     if isinstance(source, dict):
         return {name: with_default_system(each, system) for name, each in source.items()}
-    return _BEFORE + system.translate(_ESCAPES) + _AFTER + _DEFAULT_SYSTEM.sub("", source)
+    default = _BEFORE + system.translate(_ESCAPES) + _AFTER if system else ""
+    return default + _DEFAULT_SYSTEM.sub("", source)

@@ -25,7 +25,7 @@ def set_aside(records: Sequence[Record], prompts: int) -> tuple[list[Record], li
 
 def best_checked_step(lines: Sequence[Line]) -> int | None:
     """`lines` begin with step 0. None if the run makes no checks."""
-    checks = [line for line in lines if "check_stops" in line]
+    checks = [line for line in lines if "check_stops" in line or "check_loss" in line]
     if not checks:
         return None
     start = checks[0]
@@ -38,7 +38,7 @@ def harm(line: Line, start: Line) -> str:
     right = start.get("check_exact_match", 0)
     if right >= SOME and line["check_exact_match"] < right:
         return f"exact matches fell from {right:.0%} to {line['check_exact_match']:.0%}"
-    if line["check_stops"] < start["check_stops"] - SLACK:
+    if "check_stops" in start and line["check_stops"] < start["check_stops"] - SLACK:
         return (
             f"replies that stop fell from {start['check_stops']:.0%} to {line['check_stops']:.0%}"
         )

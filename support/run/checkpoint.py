@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from support.lm.chat_template import with_default_system
 from support.lm.decoding import context_length
 from support.lm.models import load_config
 from support.lm.templates import Template, default_template
@@ -55,11 +56,17 @@ def has_conversations(records: Sequence[Record]) -> bool | None:
 
 
 def open_checkpoint(
-    name: str | Path, template: TemplateName | None = None, to_teach: Sequence[Record] = ()
+    name: str | Path,
+    template: TemplateName | None = None,
+    to_teach: Sequence[Record] = (),
+    system: str | None = None,  # in place of its own, or "" for none
 ) -> Checkpoint:
     """A model that has seen no template gets the one that suits the rows `to_teach`, if any."""
     run, tokenizer = read_run(name), read_tokenizer(name)
+    if system == "":  # its own is also written into the chat template that was saved with it
+        tokenizer.hf.chat_template = with_default_system(tokenizer.hf.chat_template, system)
     own = run.template if run and not (to_teach and run.template == "none") else None
     used = Template(template or own or default_template(tokenizer, to_teach), tokenizer)
-    system = run.settings.get("system") if run else None
+    if system is None and run:
+        system = run.settings.get("system")
     return Checkpoint(str(name), run, used, system, context_length(load_config(name)))

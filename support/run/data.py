@@ -59,7 +59,8 @@ def read_and_split(
     file.describe()
     train, held_out = split_rows(file, settings, parent, needs_reply, at_least_one=True)
 
-    start = open_checkpoint(model, asked_for, () if keep_template and parent else file.records)
+    to_teach = () if keep_template and parent else file.records
+    start = open_checkpoint(model, asked_for, to_teach, given.system)
     template = start.template
     for rows, path in ((train, file.path), (held_out, settings.val_data or file.path)):
         check_characters(path, rows, template.tokenizer)

@@ -301,8 +301,8 @@ def _prompts_to_check(data: Data, is_sharded: bool) -> int:
     wanted = getattr(data.settings, "check_prompts", 0)
     is_default = "check_prompts" in data.defaults and not data.settings.keep_best
     prompts = len({row.key for row in data.train}) if wanted or is_default else 0
-    if wanted and is_sharded:  # no process holds enough of the model to write replies
-        cause = "a sharded model writes no replies"
+    if wanted and is_sharded and data.settings.reward:  # with no reward, the loss will do
+        cause = "a sharded model writes no replies for the reward to score"
     elif prompts == 1 or (is_default and not wanted and prompts < 5):
         cause = "there are too few prompts to set any aside"
     else:

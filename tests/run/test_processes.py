@@ -11,7 +11,9 @@ from accelerate.utils.other import get_free_port
 from conftest import assert_same_metrics, assert_same_weights, load_plainly, save_tiny, write_jsonl
 from launched import train
 
-from support.rows.reading import PROJECT
+from support.rows.reading import PROJECT, read_data_file
+from support.rows.records import prompt_text
+from support.run.checking import set_aside
 from support.run.run_file import read_run
 
 pytestmark = [
@@ -47,13 +49,25 @@ def make_jobs(model):
     usual |= {"learning_rate": 1e-3, "warmup_steps": 1, "device": "cpu", "precision": "fp32"}
     jobs = {
         "sft": {"method": "sft"},
-        "dpo": {"method": "dpo", "check_prompts": 0},  # a sharded run makes no checks
+        "dpo": {"method": "dpo", "check_prompts": 0},
         "few-rows": {"method": "sft", "data": five, "val_data": one},
         "accumulated": {"method": "sft", "grad_accum": 2, "gradient_checkpointing": True},
         "lora": {"method": "sft", "lora_rank": 2},
         "sampled": {"method": "dpo", "pairs_from": "data", "max_new_tokens": 6, "check_prompts": 0},
     }
     return {name: usual | job for name, job in jobs.items()}
+
+
+def against_its_check(data):
+    """The pairs that a run sets aside prefer what its other pairs reject."""
+    records = read_data_file(data).records
+    aside = set_aside(records, 3)[1]
+    rows = [
+        {"instruction": prompt_text(record.prompt)}
+        | dict(zip(("chosen", "rejected"), "ab" if record in aside else "ba", strict=True))
+        for record in records
+    ]
+    return str(write_jsonl(Path("against.jsonl"), rows))
 
 
 @pytest.mark.parametrize(
@@ -83,6 +97,9 @@ def test_two_processes_train_and_resume_as_one_does(launcher, kind, story):
         jobs["grpo-checked"] = jobs["grpo"] | checked
         resumed += ["pretrain", "reward", "grpo-options", "dpo-checked"]
     launched = [job | {"output_dir": name, "batch_size": 2} for name, job in jobs.items()]
+    # Under sharding this check goes by the loss alone.
+    ruined = {"check_prompts": 3, "max_steps": 2, "output_dir": "ruined"}
+    launched.append(jobs["dpo"] | ruined | {"data": against_its_check(jobs["dpo"]["data"])})
     launched += [
         jobs[name] | {"output_dir": f"{name}-resumed", "batch_size": 2, "stop_at": 4}
         for name in resumed
@@ -106,6 +123,8 @@ def test_two_processes_train_and_resume_as_one_does(launcher, kind, story):
         assert_same_weights(name, f"{name}-alone", job.get("learning_rate", 1e-3) / 10)
         assert read_run(name).step == read_run(f"{name}-alone").step
         assert type(load_plainly(name)) is type(load_plainly("model"))
+    assert read_run("ruined").step == 0
+    assert_same_weights("ruined", "model", 0)
     for name in resumed:
         assert_same_metrics(name, f"{name}-resumed")
         assert_same_weights(name, f"{name}-resumed")

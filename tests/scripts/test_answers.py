@@ -226,6 +226,13 @@ def test_the_last_system_prompt_holds_here_and_in_a_pipeline(facts, template):
     expected = [ours.decode_reply(reply) for reply in replies]
     assert answer(QUESTIONS, "run", max_new_tokens=4) == expected
     assert answer(QUESTIONS, "run", max_new_tokens=4, system="Be long.") != expected
+    bare = list(map(ask, QUESTIONS)) if template != "none" else QUESTIONS
+    replies = generate_replies(model, load(base, template)[1], bare, Sampling(max_new_tokens=4))
+    without = list(map(ours.decode_reply, replies, bare))
+    assert answer(QUESTIONS, "run", max_new_tokens=4, system="") == without != expected
+    asked = write_jsonl(Path("new.jsonl"), [{"prompt": question} for question in QUESTIONS])
+    run("run", data=asked, max_new_tokens=4, system="")
+    assert [row["reply"] for row in read_jsonl(Path("answers.jsonl"))] == without
     pipeline = transformers.pipeline("text-generation", "run", device="cpu")
     results = pipeline(list(map(chat_of, QUESTIONS)), max_new_tokens=4, batch_size=8)
     assert [each["generated_text"][-1]["content"] for [each] in results] == expected
