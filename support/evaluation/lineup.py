@@ -62,8 +62,8 @@ class EvaluateSettings(OutputSettings, DataSettings, MachineSettings):
     in these rows or in the models' training data, with room to spare, else 256."""
     reward: RewardName | None = None
     """A name in rewards.py, FILE.py:FUNCTION, or a reward model's folder. By default the one that
-    the last model was trained for, though a file runs only if you name it. Without one, exact-match
-    if the answers are JSON or a few words, and else no-repeats."""
+    the last model was trained for, though a file runs only if you name it. Without one, that of
+    dpo_train.py. Several are summed, and NAME=0.2 gives one a weight."""
     habit: str = ENDS_WITH_EXAMPLE
     """A regular expression to count in greedy replies. By default a closing 'For example, ...'."""
     multiple_choice: bool = False
@@ -241,7 +241,9 @@ def choose_lineup(
         again = partial(_command_with, given)
         reward = default_reward(trained, asked, rewards, settings, again, warnings)
     if reward:
-        reward.check_answers([row for row in rows if row.kind == "reply"])
+        asked = [row for row in rows if row.kind == "reply"]
+        scorable = set(map(id, reward.check_answers(asked, settings.skip_bad_rows)))
+        rows = [row for row in rows if row.kind != "reply" or id(row) in scorable]
 
     pairs = [row for row in rows if row.rejected is not None]
     if pairs_file:

@@ -168,3 +168,11 @@ def test_rows_are_not_skipped_if_none_would_be_left(tiny):
         data = file_of([row | {"answer": "odd"} for row in WORKED])
         train_grpo(tiny, "out", data, reward=near, skip_bad_rows=True)
     assert "--skip-bad-rows" not in str(caught.value)
+
+
+def test_evaluation_skips_a_row_that_cannot_be_scored_if_told_to(tiny):
+    data = file_of([*WORKED[:2], {"question": "Is 7 odd?", "answer": "odd"}])
+    options = {"models": [tiny], "reward": near, "max_new_tokens": 2}
+    with pytest.raises(UserError, match="line 3"):
+        evaluate_models(data, **options)
+    assert evaluate_models(data, skip_bad_rows=True, **options)["rows"] == 2
