@@ -117,6 +117,8 @@ def by_reward(sampler: Sampler, records: Sequence[Record], reward: Any) -> Sides
 
     If no sample gets full marks and the row's own reply does, or else its answer, that is the best.
     """
+    if reward.only_the_answer:
+        return by_answer(sampler, records, reward)
     model, template, seeds = sampler.model, sampler.template, sampler.seeds
     sampling = replace(CAREFUL, max_new_tokens=sampler.max_new_tokens)
     prompts = [template.encode_prompt(record.prompt) for record in records]
@@ -136,7 +138,7 @@ def by_reward(sampler: Sampler, records: Sequence[Record], reward: Any) -> Sides
 
     best, ranks = greedy.copy(), [rank(row, reply) for row, reply in enumerate(greedy)]
     perfect = True, reward.full_marks
-    for attempt, seed in enumerate(() if reward.only_the_answer else seeds):
+    for attempt, seed in enumerate(seeds):
         rows = [row for row in range(len(records)) if ranks[row] < perfect]
         # Sides that start alike show DPO where the fault lies. Later tries start from nothing.
         keep = 0.5 if attempt < len(seeds) / 2 else 0
@@ -159,6 +161,16 @@ def by_reward(sampler: Sampler, records: Sequence[Record], reward: Any) -> Sides
                 best[row] = template.encode_reply(text, record.prompt)
                 break
     return list(zip(best, greedy, strict=True))
+
+
+def by_answer(sampler: Sampler, records: Sequence[Record], reward: Scorer) -> Sides:
+    """The right answer against a sample. Greedy replies would give pairs only where the model is
+    wrong, and in mending those it would unlearn the prompts that it gets right."""
+    rows = [
+        row if reward(row, row.reply) >= reward.full_marks else replace(row, reply=row.answer_text)
+        for row in records
+    ]
+    return from_data(sampler, rows, reward)
 
 
 def by_temperature(sampler: Sampler, records: Sequence[Record], reward: Any = None) -> Sides:

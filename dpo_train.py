@@ -169,7 +169,7 @@ def training_loop(policy: Model, pairs: Pairs, reward: Scorer | None, run: Run) 
 
     run.validate_before_training(validate)
     for step, step_pairs in run.steps(steps):  # from step 1, or from where --resume left off
-        for batch in run.batches(step_pairs):  # one, unless you pass --grad-accum
+        for batch in run.batches(step_pairs):  # one, but for long pairs or --grad-accum
             with run.autocast():  # bf16, where the machine has it
                 loss, metrics = loss_of(policy, batch)
             run.backward(loss * batch.share_of_step)  # on a laptop: loss.backward()

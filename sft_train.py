@@ -46,7 +46,7 @@ def training_loop(model: Model, examples: list[Example], held_out: list[Example]
     if run.validate_before_training(validate):
         show_sample(run)
     for step, step_examples in run.steps(steps):  # from step 1, or from where --resume left off
-        for batch in run.batches(step_examples):  # one, unless you pass --grad-accum
+        for batch in run.batches(step_examples):  # one, but for long rows or --grad-accum
             with run.autocast():  # bf16, where the machine has it
                 loss, metrics = batch_loss(model, batch)
             run.backward(loss * batch.share_of_step)  # on a laptop: loss.backward()
