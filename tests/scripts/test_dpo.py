@@ -80,11 +80,9 @@ def length(prompt, reply, answer):
 @pytest.mark.parametrize(
     ("reward", "answer", "sample", "chosen"),
     [
-        ("exact-match", "Yes", "Maybe", "Yes"),
         ("valid-json", "[1]", "Maybe", "[1]"),
         ("valid-json", "[1]", "[2]", "[2]"),  # a sample is accepted
         ("valid-json", "[1", "Maybe", "No"),  # the answer is not
-        ("rouge-l", "Yes sir", "Yes", "Yes sir"),  # the sample gets only partial credit
         (length, "Certainly", "Maybe", "Certainly"),
         (length, "Yes", "Maybe", "Maybe"),
     ],
@@ -93,6 +91,21 @@ def test_the_answer_is_chosen_only_if_the_reward_accepts_it_and_no_sample(
     chosen_from, reward, answer, sample, chosen
 ):
     assert chosen_from("reward", reward, "No", sample, answer) == (chosen, "No")
+
+
+@pytest.mark.parametrize("reward", ["exact-match", "rouge-l"])
+@pytest.mark.parametrize("greedy", ["No", "Yes sir"])
+def test_a_right_answer_is_set_against_a_sample_even_where_the_greedy_reply_is_right(
+    instruction, monkeypatch, reward, greedy
+):
+    def generate(_, prompts, __, sampling, *___):
+        return [instruction.encode_reply("Yes" if sampling.temperature else greedy)]
+
+    monkeypatch.setattr("dpo_pairs.generate_tokens", generate)
+    monkeypatch.setattr("dpo_pairs.generate_replies", generate)
+    records, scorer = [Record(ask("Q"), "Yes sir")], load_reward(reward, REWARDS)
+    [pair] = sample_pairs(None, instruction, records, "reward", scorer)
+    assert (pair.reply, pair.rejected) == ("Yes sir", "Yes")
 
 
 @pytest.mark.parametrize("source", ["reward", "best-of-n"])
