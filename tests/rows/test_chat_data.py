@@ -13,6 +13,7 @@ from evaluate import evaluate_models
 from grpo_train import train_grpo
 from sft_train import train_sft
 from support.errors import UserError
+from support.evaluation.text_metrics import is_the_answer
 from support.lm.template_check import check_against_model
 from support.lm.templates import Template
 from support.lm.tokenizer import Tokenizer
@@ -355,3 +356,15 @@ def test_a_reward_that_uses_the_answer_refuses_rows_with_none(prompts, tickets, 
             step(tickets, "out", prompts, **flags)
     with pytest.raises(UserError, match='Add an "answer"'):
         evaluate_models(prompts, models=[tickets], **flags)
+
+
+@pytest.mark.parametrize(("text", "calls"), [("", 1), ("Let me see.", 2)])
+def test_a_tool_call_as_the_template_writes_it_is_an_exact_match(text, calls):
+    turn = assistant(text, tool_calls=[{"type": "function", "function": CALL}] * calls)
+    [record] = read_rows({"tools": TOOLS, "messages": [user("Q"), turn]}).records
+    template = Template("model", Tokenizer(published("qwen3")))
+    reply = template.decode_reply(template.encode_reply(record.reply, record.prompt))
+    assert reply.count("<tool_call>") == calls
+    assert is_the_answer(reply, record.answer)
+    assert not is_the_answer(reply.replace("Oslo", "Bern"), record.answer)
+    assert not is_the_answer(reply.removesuffix("</tool_call>"), record.answer)
