@@ -154,10 +154,9 @@ def by_reward(sampler: Sampler, records: Sequence[Record], reward: Any) -> Sides
         own = dict.fromkeys(filter(None, (record.reply, record.answer_text)))
         for text in own if ranks[row] < perfect else ():
             score = reward(record, text)
-            # A reward of your own has no known full marks, so there the answer need only win.
-            if score >= reward.full_marks or (
-                reward.full_marks == math.inf and score > ranks[row][1]
-            ):
+            # A sum, or a reward of your own, may give no reply full marks. There it need only win.
+            need_only_win = reward.part_names or reward.full_marks == math.inf
+            if score >= reward.full_marks or (need_only_win and score > ranks[row][1]):
                 best[row] = template.encode_reply(text, record.prompt)
                 break
     return list(zip(best, greedy, strict=True))
@@ -167,7 +166,9 @@ def by_answer(sampler: Sampler, records: Sequence[Record], reward: Scorer) -> Si
     """The right answer against a sample. Greedy replies would give pairs only where the model is
     wrong, and in mending those it would unlearn the prompts that it gets right."""
     rows = [
-        row if reward(row, row.reply) >= reward.full_marks else replace(row, reply=row.answer_text)
+        row
+        if row.reply and reward(row, row.reply) >= reward(row, row.answer_text)
+        else replace(row, reply=row.answer_text)
         for row in records
     ]
     return from_data(sampler, rows, reward)

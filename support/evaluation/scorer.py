@@ -152,7 +152,7 @@ class Sum(Scorer):
 
     @property
     def only_the_answer(self) -> bool:
-        return False
+        return any(part.name == "exact-match" and weight > 0 for part, weight in self.terms)
 
     @cached_property
     def part_names(self) -> list[str]:

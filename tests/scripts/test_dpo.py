@@ -83,6 +83,7 @@ def length(prompt, reply, answer):
         ("valid-json", "[1]", "Maybe", "[1]"),
         ("valid-json", "[1]", "[2]", "[2]"),  # a sample is accepted
         ("valid-json", "[1", "Maybe", "No"),  # the answer is not
+        (["valid-json", "one-sentence"], "[1]", "Maybe", "[1]"),  # it wins, without full marks
         (length, "Certainly", "Maybe", "Certainly"),
         (length, "Yes", "Maybe", "Maybe"),
     ],
@@ -93,7 +94,7 @@ def test_the_answer_is_chosen_only_if_the_reward_accepts_it_and_no_sample(
     assert chosen_from("reward", reward, "No", sample, answer) == (chosen, "No")
 
 
-@pytest.mark.parametrize("reward", ["exact-match", "rouge-l"])
+@pytest.mark.parametrize("reward", ["exact-match", "rouge-l", ["exact-match", "valid-json=0.2"]])
 @pytest.mark.parametrize("greedy", ["No", "Yes sir"])
 def test_a_right_answer_is_set_against_a_sample_even_where_the_greedy_reply_is_right(
     instruction, monkeypatch, reward, greedy
