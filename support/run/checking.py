@@ -25,7 +25,7 @@ def set_aside(records: Sequence[Record], prompts: int) -> tuple[list[Record], li
 
 def best_checked_step(lines: Sequence[Line]) -> int | None:
     """`lines` begin with step 0. None if the run makes no checks."""
-    checks = [line for line in lines if "check_stops" in line or "check_loss" in line]
+    checks = [line for line in lines if "check_reward" in line or "check_loss" in line]
     if not checks:
         return None
     start = checks[0]
@@ -47,6 +47,11 @@ def harm(line: Line, start: Line) -> str:
 
 def describe_choice(lines: Sequence[Line], prompts: int) -> str:
     start, last, step = lines[0], lines[-1], best_checked_step(lines)
+    if step is None:
+        return (
+            f"Keeping the last weights unchecked, since none of the {prompts} prompts set aside "
+            "gave a pair."
+        )
     kept = next(line for line in lines if line["step"] == step)
     on, name = (
         f"On the {prompts} prompts set aside",
@@ -67,4 +72,4 @@ def describe_choice(lines: Sequence[Line], prompts: int) -> str:
 
 
 def _score(line: Line) -> float:
-    return line["check_reward"] if "check_reward" in line else -line.get("check_loss", 0.0)
+    return line["check_reward"] if "check_reward" in line else -line["check_loss"]

@@ -38,7 +38,7 @@ def go_back_to_best(
     log: RunLog, saves: Saves, start: StartingWeights, checked_prompts: int
 ) -> None:
     processes = saves.processes
-    if checked_prompts and log.best_step is not None:
+    if checked_prompts:
         say(describe_choice(log.candidates, checked_prompts))
     elif log.kept_step != log.step:
         which = f"weights of step {log.kept_step}" if log.kept_step else "starting weights"

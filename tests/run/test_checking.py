@@ -341,3 +341,13 @@ def test_held_out_rows_play_no_part_in_the_choice(taught, pairs, flipped):
 def test_two_ways_to_choose_the_weights_are_refused(train):
     with pytest.raises(UserError, match="--keep-best and --check-prompts"):
         train(keep_best=True, check_prompts=3)
+
+
+def test_a_run_with_no_reward_and_no_pair_set_aside_keeps_its_last_weights(
+    tiny, pairs, monkeypatch, capsys
+):
+    collect = dpo_train.collect_pairs
+    monkeypatch.setattr("dpo_train.collect_pairs", lambda *a: collect(*a)._replace(set_aside=[]))
+    train_dpo(tiny, "out", pairs, max_steps=1, max_new_tokens=2, check_prompts=2)
+    assert read_run("out").step == 1
+    assert "last weights" in capsys.readouterr().out
