@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from support.errors import UserError
+from support.errors import RowError, UserError
+from support.rows.markers import check_markers, refuse_second_template
 from support.rows.records import Record, Turn, ask, reply_turn
 
 
@@ -40,7 +41,10 @@ def write_pairs(records: Iterable[Record], path: Path, stop_ids: Collection[int]
             for side, reply in (("chosen", record.reply), ("rejected", record.rejected or "")):
                 turn = reply_turn(reply)
                 row[side] = [turn.message()] if turn.reasoning or turn.details else reply
-            row |= {"verbatim": True} if isinstance(record.prompt, str) else _asked(record.prompt)
+            if isinstance(record.prompt, str):
+                row["verbatim"] = True
+            else:
+                row |= _asked(record.prompt, _looks_templated(record))
             if record.ids and stop_ids:
                 stops = (bool(ids) and ids[-1] in stop_ids for ids in record.ids)
                 row["chosen_stops"], row["rejected_stops"] = stops
@@ -49,8 +53,18 @@ def write_pairs(records: Iterable[Record], path: Path, stop_ids: Collection[int]
             file.write(json.dumps(row) + "\n")
 
 
-def _asked(prompt: tuple[Turn, ...]) -> dict[str, Any]:
-    keys: dict[str, Any] = {}
+def _looks_templated(record: Record) -> bool:
+    try:
+        check_markers(record, is_meant=False)
+        refuse_second_template(record.prompt, is_completion=False)
+    except RowError:
+        return True
+    return False
+
+
+def _asked(prompt: tuple[Turn, ...], verbatim: bool) -> dict[str, Any]:
+    """Beside "verbatim", a question stays a list of turns, since a string would get no template."""
+    keys: dict[str, Any] = {"verbatim": True} if verbatim else {}
     turns = []
     for turn in prompt:
         if turn.role == "tools":
@@ -59,7 +73,7 @@ def _asked(prompt: tuple[Turn, ...]) -> dict[str, Any]:
             keys["default_system"] = turn.text
         else:
             turns.append(turn)
-    if turns and tuple(turns) == ask(turns[0].text):
+    if turns and tuple(turns) == ask(turns[0].text) and not verbatim:
         return {"prompt": turns[0].text} | keys
     messages = [turn.message() | ({"prefix": True} if turn.continues else {}) for turn in turns]
     return {"prompt": messages} | keys

@@ -176,3 +176,19 @@ def test_saved_pairs_read_back_the_same(tmp_path, prompt):
 )
 def test_public_files_lose_no_row(name, rows):
     assert len(read_data_file(PUBLIC / name).records) == rows
+
+
+@pytest.mark.parametrize(
+    ("prompt", "chosen"),
+    [
+        (turns("Q\n### Response:"), "A"),
+        ((Turn("user", "### Instruction:\nQ\n\n### Response:"),), "A"),
+        (turns("S", "Q\n### Response:"), "A"),
+        ((Turn("user", "<|im_start|>user\nQ"),), "A"),
+        (turns("Q"), "<|im_start|>user\nA"),
+    ],
+)
+def test_saved_pairs_that_look_templated_read_back_the_same(tmp_path, prompt, chosen):
+    record = Record(prompt, chosen, "B", ids=([1, 2], [3]), line=1)
+    write_pairs([record], tmp_path / "pairs.jsonl")
+    assert read_data_file(tmp_path / "pairs.jsonl").records == [record]
