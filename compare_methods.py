@@ -37,7 +37,7 @@ from support.outputs import check_outputs, writing
 from support.reward_sums import with_paths
 from support.rows.records import IGNORE, Record
 from support.run.data import Data, load_data
-from support.run.lengths import USUAL_REPLY
+from support.run.lengths import USUAL_REPLY, room_for_working
 from support.run.stored_paths import shown_path
 from support.settings import (
     SFT_DIR,
@@ -98,7 +98,8 @@ class _Judge:
         unseen = (row for row in data.held_out if row not in seen)
         self.rows: list[Record] = sorted(unseen, key=lambda row: row.key[::-1])
         del self.rows[settings.max_rows :]
-        room = settings.max_new_tokens or data.reply_limit or USUAL_REPLY
+        limits = filter(None, (data.reply_limit, room_for_working(reward.name)))
+        room = settings.max_new_tokens or max(limits, default=USUAL_REPLY)
         self.sampling = Sampling(max_new_tokens=room, temperature=1.0)
         self.prompts = [data.template.encode_prompt(row.prompt) for row in self.rows]
 

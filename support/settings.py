@@ -248,7 +248,7 @@ class PolicySettings(TrainSettings):
     """The model to start from, which is also the reference."""
     max_new_tokens: PositiveInt | None = None
     """Cut a reply off after this many tokens. By default the data's longest answer, with room to
-    spare."""
+    spare. Under final-number it is at least 256."""
     check_prompts: NonNegativeInt | None = None
     """Training prompts to set aside, on which the run checks itself and keeps its best weights. 0
     keeps the last. By default a fifth of them, 48 at most, or 0 with --keep-best."""

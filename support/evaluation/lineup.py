@@ -30,7 +30,7 @@ from support.rows.records import DEMO_PROMPTS, Prompt, Record, ask, with_system
 from support.run.checkpoint import open_checkpoint
 from support.run.data import check_characters
 from support.run.inheriting import for_another_file, inherit, templates_completions
-from support.run.lengths import USUAL_REPLY, fit_rows, reply_limit
+from support.run.lengths import USUAL_REPLY, fit_rows, reply_limit, room_for_working
 from support.run.run_file import RunFile, read_run
 from support.settings import DataSettings, MachineSettings, OutputSettings, RewardName, flag
 
@@ -59,7 +59,8 @@ class EvaluateSettings(OutputSettings, DataSettings, MachineSettings):
     """Most rows, and most pairs, to score."""
     max_new_tokens: PositiveInt | None = None
     """A reply that has not ended after this many tokens is cut off. By default the longest answer
-    in these rows or in the models' training data, with room to spare, else 256."""
+    in these rows or in the models' training data, with room to spare, else 256. Under final-number
+    it is at least 256."""
     reward: RewardName | None = None
     """A name in rewards.py, FILE.py:FUNCTION, or a reward model's folder. By default the one that
     the last model was trained for, though a file runs only if you name it. Without one, that of
@@ -241,6 +242,7 @@ def choose_lineup(
         again = partial(_command_with, given)
         reward = default_reward(trained, asked, rewards, settings, again, warnings)
     if reward:
+        limits.append(room_for_working(reward.name))
         asked = [row for row in rows if row.kind == "reply"]
         scorable = set(map(id, reward.check_answers(asked, settings.skip_bad_rows)))
         rows = [row for row in rows if row.kind != "reply" or id(row) in scorable]

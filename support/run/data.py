@@ -15,7 +15,7 @@ from support.rows.records import DEMO_PROMPTS, Prompt, Record, ask, prompt_text,
 from support.rows.sources import full_path
 from support.run.checkpoint import open_checkpoint
 from support.run.inheriting import for_another_file, inherit
-from support.run.lengths import USUAL_REPLY, fit_rows, reply_limit
+from support.run.lengths import USUAL_REPLY, fit_rows, reply_limit, room_for_working
 from support.run.recipe import FREE, fingerprint
 from support.run.run_file import RunFile, read_run
 from support.run.saves import as_resumed
@@ -85,9 +85,6 @@ def read_and_split(
         raise UserError(f"No training row of {file.path} fits {max_length:,} tokens. {remedy}.")
     say(f"{len(train):,} to train on, {len(held_out):,} held out. Template: {template.name}.")
 
-    # A run that was told to write longer replies, as to reason before a number, hands that on.
-    limits = reply_limit(train + held_out, template), vars(given).get("max_new_tokens")
-    room = max(filter(None, (*limits, start.known_reply_limit)), default=None)
     known = given.template_completions
     if known is None and parent:
         known = parent.settings.get("template_completions")
@@ -98,8 +95,13 @@ def read_and_split(
         template_completions=bool(file.templated_completions) if has_completions else known,
         system=given.system or _shared_system(file.records) or settings.system,
     )
+    dependent = settings.dependent_defaults(train)
+    working = room_for_working(vars(settings).get("reward") or dependent.get("reward"))
+    # A run that was told to write longer replies, as to reason before a number, hands that on.
+    limits = reply_limit(train + held_out, template), vars(given).get("max_new_tokens")
+    room = max(filter(None, (*limits, working, start.known_reply_limit)), default=None)
     usual = {"max_length": max_length, "max_new_tokens": room or USUAL_REPLY, "split_by": "prompt"}
-    settings = filled_in(settings, usual | settings.dependent_defaults(train))
+    settings = filled_in(settings, usual | dependent)
     settings = replace(
         settings, **{name: resumed[name] for name in unset(given) if name in resumed}
     )

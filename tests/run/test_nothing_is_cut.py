@@ -23,8 +23,10 @@ from data_loader import JSONLDataset, build_examples, make_batch
 from dpo_train import DPOSettings, train_dpo
 from evaluate import evaluate_models
 from grpo_train import GRPOSettings
+from rewards import REWARDS
 from sft_train import batch_loss, train_sft
 from support.errors import UserError
+from support.evaluation.lineup import EvaluateSettings, choose_lineup
 from support.lm.templates import SOURCES
 from support.rows.records import IGNORE
 from support.run.checkpoint import open_checkpoint
@@ -248,6 +250,17 @@ def test_a_rejected_side_that_was_cut_off_does_not_raise_the_limit(tiny, stops, 
     pair |= {"rejected": sides[1], "rejected_ids": template.encode_reply(sides[1], ends=stops)}
     pair |= {"chosen_stops": True, "rejected_stops": stops} if says_so else {}
     assert load_data(DataSettings(data=file_of([pair])), tiny).reply_limit == limit
+
+
+@pytest.mark.parametrize(
+    ("reward", "limit"),
+    [("exact-match", 26), ("final-number", 256), ("final-number=1 + no-repeats=0.2", 256)],
+)
+def test_final_number_leaves_room_to_work_out_a_bare_answer(tiny, reward, limit):
+    flags = {"data": file_of([row("A?", "7"), row("B?", "8")]), "reward": reward}
+    for settings in (DPOSettings, GRPOSettings):
+        assert load_data(settings(**flags), tiny).settings.max_new_tokens == limit
+    assert choose_lineup(EvaluateSettings(models=[tiny], **flags), REWARDS).max_new_tokens == limit
 
 
 def test_a_longer_limit_given_in_training_is_handed_on(tiny, pairs):
