@@ -194,7 +194,8 @@ def record_reference(
         return run.map(lambda batch: reply_log_probs(model, batch).T.tolist(), some, "Reference")
 
     # Kept in every save, so that --resume need not score them again.
-    scores = run.remember("reference", lambda: [*chain(*map(score, parts))])
+    name = f"reference, {run.rows_left_out} rows left out"  # other rows give other pairs
+    scores = run.remember(name, lambda: [*chain(*map(score, parts))])
     for pair, logps in zip(chain(*parts), scores, strict=True):
         pair.reference_logps = logps
 

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 from conftest import load, read_jsonl, read_rows, write_jsonl
 
-from dpo_train import DPOSettings, train_dpo
+from dpo_train import DPOSettings, record_reference, recorded_log_probs, reply_log_probs, train_dpo
 from evaluate import evaluate_models
 from grpo_train import train_grpo
 from rewards import REWARDS
@@ -176,3 +176,31 @@ def test_evaluation_skips_a_row_that_cannot_be_scored_if_told_to(tiny):
     with pytest.raises(UserError, match="line 3"):
         evaluate_models(data, **options)
     assert evaluate_models(data, skip_bad_rows=True, **options)["rows"] == 2
+
+
+def test_a_resume_that_skips_a_row_scores_its_new_pairs_by_the_reference(lively):
+    def reward(reply, question):
+        if question == unreadable or fails:
+            raise ValueError
+        return len(reply)
+
+    def check(*_):
+        nonlocal fails
+        fails, checks[:] = len(checks) == 1, [*checks, 1]
+        return {"check_reward": reward("", ""), "check_stops": 1.0}
+
+    def record(model, steps, others, run):
+        record_reference(model, steps, others, run)
+        pairs = [pair for step in steps for pair in step]
+        own = reply_log_probs(model, pairs).flatten().tolist()
+        assert recorded_log_probs(pairs).flatten().tolist() == pytest.approx(own, abs=1e-3)
+        trained.append(pairs)
+
+    unreadable, fails, checks, trained = None, False, [], []
+    flags = {"reward": reward, "max_steps": 2, "max_new_tokens": 3, "check_prompts": 2}
+    with patch("dpo_train.record_reference", record), patch("dpo_train.self_check", check):
+        with pytest.raises(ValueError):
+            train_dpo(lively, "out", file_of(WORKED), **flags)
+        unreadable, fails = trained[0][0].record.columns["question"], False
+        train_dpo(lively, "out", "rows.jsonl", resume=True, skip_bad_rows=True, **flags)
+    assert len(trained) == 2
