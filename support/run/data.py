@@ -54,6 +54,8 @@ def read_and_split(
 ) -> tuple[Data, DataFile]:
     settings, resumed = as_resumed(given) if isinstance(given, TrainSettings) else (given, {})
     parent, asked_for = read_run(model), settings.template
+    if parent and parent.multi_turn is None and not parent.is_base_model:  # as of version 1
+        parent = replace(parent, multi_turn=open_checkpoint(model).multi_turn)
     settings = inherit(settings, parent, model)
     file = read_data_file(settings.data, settings, needs_reply)
     file.describe()

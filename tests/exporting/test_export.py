@@ -336,6 +336,15 @@ def test_conversations_count_under_any_template_and_in_later_runs(tiny):
     assert open_checkpoint(first).multi_turn and open_checkpoint(second).multi_turn
 
 
+def test_conversations_count_after_a_run_that_does_not_say(tiny):
+    chat = [*CHATS[1][1:], assistant("So.")]
+    first = train_briefly(tiny, chat, folder="first", template="instruction")
+    stored = json.loads((path := Path(first, "run.json")).read_bytes())
+    del stored["multi_turn"]
+    path.write_text(json.dumps(stored))
+    assert open_checkpoint(train_briefly(first, chat[:2], folder="second")).multi_turn
+
+
 def test_a_run_that_does_not_say_goes_by_its_rows_or_else_by_its_template(tiny):
     run = train_briefly(tiny, [user("Hi"), assistant("Hello.")], template="chatml")
     stored = json.loads((path := Path(run, "run.json")).read_bytes())
