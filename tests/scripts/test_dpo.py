@@ -32,6 +32,7 @@ from support.evaluation.text_metrics import ENDS_WITH_EXAMPLE
 from support.rows.reading import SHIPPED_PAIRS, read_data_file
 from support.rows.records import Record, ask
 from support.run.data import load_data
+from support.run.plot import plot_run
 from support.run.run import Run
 from support.run.run_file import read_run
 
@@ -297,3 +298,9 @@ def test_the_loop_and_validation_work_out_the_same_metrics(pairs, tiny, options)
     shared = {name[4:]: value for name, value in checked.items() if name.startswith("val_")}
     assert shared["margin"] > 0.1
     assert {name: trained[name] for name in shared} == pytest.approx(shared, rel=1e-4)
+
+
+def test_the_checks_reward_is_not_drawn_among_the_implicit_rewards():
+    line = {"step": 1, "chosen_reward": 2.0, "rejected_reward": -3.0, "check_reward": 0.5}
+    drawn = [[curve.get_ydata()[0] for curve in panel.lines] for panel in plot_run({}, [line]).axes]
+    assert drawn == [[2.0, -3.0], [0.5], []]
