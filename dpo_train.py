@@ -203,8 +203,10 @@ def record_reference(
 def train(settings: DPOSettings) -> Model:
     reward = load_reward(settings.reward, REWARDS, settings) if settings.reward else None
     settings = replace(settings, reward=reward.name if reward else None)
-    needs_reply = settings.pairs_from == "data"
-    data = load_data(settings, settings.model, keep_template=True, needs_reply=needs_reply)
+    needs_reply, takes = settings.pairs_from == "data", reward.takes if reward else None
+    data = load_data(
+        settings, settings.model, keep_template=True, needs_reply=needs_reply, reward_takes=takes
+    )
     check_pairs(data.train + data.held_out, may_mix=bool(settings.pairs_from or settings.reward))
     if reward := reward or shipped_reward(data.settings.reward, REWARDS):
         data = with_scorable_rows(data, reward)

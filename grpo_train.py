@@ -195,7 +195,10 @@ def groups_for_step(
 def train(settings: GRPOSettings) -> Model:
     reward = load_reward(settings.reward, REWARDS, settings) if settings.reward else None
     settings = replace(settings, reward=reward.name if reward else None)
-    data = load_data(settings, settings.model, keep_template=True, needs_reply=False)
+    takes = reward.takes if reward else None
+    data = load_data(
+        settings, settings.model, keep_template=True, needs_reply=False, reward_takes=takes
+    )
     check_pairs(data.train + data.held_out, may_mix=True)
     if not (reward := reward or shipped_reward(data.settings.reward, REWARDS)):
         raise UserError(

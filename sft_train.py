@@ -13,15 +13,25 @@ from typing import Any
 from torch import Tensor
 
 from data_loader import Example, build_examples, make_batch, plan_steps
+from rewards import REWARDS
 from support.cli import from_keywords, run_script
 from support.commands import command
 from support.console import excerpt, say, warn
+from support.evaluation.scorer import Scorer
+from support.evaluation.scoring import load_data_and_reward, reward_flag
 from support.lm.models import Model
 from support.rows.records import prompt_text
-from support.run.data import load_data, sample_prompt
+from support.run.data import sample_prompt
+from support.run.lengths import USUAL_REPLY
 from support.run.run import Metrics, Run
-from support.settings import SFT_DIR, TrainSettings
-from utils import Sampling, compute_token_log_probs, create_optimizer, generate_replies
+from support.settings import SFT_DIR, SupervisedSettings, TrainSettings
+from utils import (
+    Sampling,
+    compute_token_log_probs,
+    create_optimizer,
+    generate_replies,
+    greedy_metrics,
+)
 
 
 def batch_loss(model: Model, examples: list[Example]) -> tuple[Tensor, Metrics]:
@@ -31,7 +41,9 @@ def batch_loss(model: Model, examples: list[Example]) -> tuple[Tensor, Metrics]:
     return loss, {"loss": loss}
 
 
-def training_loop(model: Model, examples: list[Example], held_out: list[Example], run: Run) -> None:
+def training_loop(
+    model: Model, examples: list[Example], held_out: list[Example], reward: Scorer | None, run: Run
+) -> None:
     settings = run.settings
     steps = plan_steps(
         examples, run.items_per_step, settings.epochs, settings.max_steps, settings.seed
@@ -41,7 +53,7 @@ def training_loop(model: Model, examples: list[Example], held_out: list[Example]
 
     def validate() -> dict[str, float]:
         """The same loss on rows that the model never trains on. If it rises, the model overfits."""
-        return run.mean_metrics(partial(batch_loss, model), held_out)
+        return run.mean_metrics(partial(batch_loss, model), held_out) | mean_reward(reward, run)
 
     if run.validate_before_training(validate):
         show_sample(run)
@@ -73,19 +85,32 @@ def show_sample(run: Run) -> None:
     say(f"  {excerpt(template.decode_reply(reply), 400)}{ending}", "cyan")
 
 
+def mean_reward(reward: Scorer | None, run: Run) -> dict[str, float]:
+    """For --reward. The loss says how likely our replies are, and this how good its own are."""
+    if not reward:
+        return {}
+    with run.autocast():
+        room = run.reply_limit or USUAL_REPLY
+        metrics = greedy_metrics(run.model, run.template, run.scored_rows, reward, room)
+    return {name: metrics[name] for name in ("reward", *reward.part_names)}
+
+
 def train(settings: TrainSettings) -> Model:
-    with Run("sft", load_data(settings, settings.model)) as run:
+    data, reward = load_data_and_reward(settings, REWARDS)
+    shown = ("loss", "reward", *(reward.part_names if reward else ()))
+    with Run("sft", data, shown=shown, reward_file=reward and reward.fingerprint) as run:
         if run.is_finished:
             return run.finished_model()
         if any(row.rejected for row in run.train_rows):
             warn("these rows are preference pairs. SFT trains on the chosen side.")
         template, max_length = run.template, run.settings.max_length
         examples = build_examples(run.train_rows, template, max_length)
-        held_out = build_examples(run.held_out_rows, template, max_length, "held-out row")
-        training_loop(run.load_model(), examples, held_out, run)
+        replied = [row for row in run.held_out_rows if row.has_reply]
+        held_out = build_examples(replied, template, max_length, "held-out row")
+        training_loop(run.load_model(), examples, held_out, reward, run)
         model = run.finish(trained_on=run.train_rows)
     elsewhere = [] if settings.output_dir == SFT_DIR else ["--model", settings.output_dir]
-    say(f"Next: {command('dpo_train.py', *elsewhere)}")
+    say(f"Next: {command('dpo_train.py', *elsewhere, *reward_flag(settings))}")
     return model
 
 
@@ -102,9 +127,9 @@ def train_sft(
     **options: Any,
 ) -> Model:
     """Run this step from Python. None means the flag's default, and `options` takes any other
-    flag, as in `lora_rank=8`."""
-    return train(from_keywords(TrainSettings, locals(), jsonl_path="data"))
+    flag, as in `lora_rank=8`. `reward` may also be a function."""
+    return train(from_keywords(SupervisedSettings, locals(), jsonl_path="data"))
 
 
 if __name__ == "__main__":
-    run_script(train, TrainSettings, __doc__)
+    run_script(train, SupervisedSettings, __doc__)

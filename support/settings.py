@@ -241,6 +241,19 @@ class TrainSettings(OutputSettings, DataSettings, MachineSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SupervisedSettings(TrainSettings):
+    """For a loop that learns from the file's replies. A reward only measures it."""
+
+    reward: RewardName | None = None
+    """Also score greedy replies to held-out prompts at each check: by a name in rewards.py,
+    FILE.py:FUNCTION, or a reward model's folder. Several are summed, and NAME=0.2 gives one a
+    weight."""
+    keep_best: bool = False
+    """End with the weights of the check that had the lowest held-out loss, or with --reward the
+    highest held-out reward."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class PolicySettings(TrainSettings):
     """What the methods share that move an SFT model further."""
 

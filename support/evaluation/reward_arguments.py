@@ -56,6 +56,13 @@ class Arguments:
             if key in present or each.name not in self._places
         ]
 
+    def takes(self, key: str) -> bool:
+        """Whether it is given the column with this plain key. A key inside a turn has a dot."""
+        if self._by_order or key in _USUAL:
+            return False
+        named = (plain_key(each.name) for each in self._named)
+        return key in named or (bool(self._rest) and "." not in key)
+
     def filled(self, record: Record, reply: str) -> inspect.BoundArguments:
         usual = {"prompt": prompt_text(record.prompt), "reply": reply, "answer": record.answer}
         if self._by_order:

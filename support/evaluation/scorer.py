@@ -32,6 +32,10 @@ class Scorer:
         """Whether no reply but the row's own answer gets full marks."""
         return self.needs_answer and self.name != "final-number"
 
+    def takes(self, key: str) -> bool:
+        """Whether it is given the column with this plain key."""
+        return self._arguments.takes(key)
+
     def __call__(self, record: Record, reply: str, stops: bool = True) -> float:
         """The reward of a reply to the record's prompt."""
         return self.of_each(record, [reply], [stops])[0]
@@ -153,6 +157,9 @@ class Sum(Scorer):
     @property
     def only_the_answer(self) -> bool:
         return any(part.name == "exact-match" and weight > 0 for part, weight in self.terms)
+
+    def takes(self, key: str) -> bool:
+        return any(part.takes(key) for part, _ in self.terms)
 
     @cached_property
     def part_names(self) -> list[str]:

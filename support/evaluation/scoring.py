@@ -1,4 +1,4 @@
-"""Finds the function that --reward names, and says if it gives no pairs."""
+"""Finds the function that --reward names and the rows for it, and says if it gives no pairs."""
 
 import hashlib
 import json
@@ -21,10 +21,11 @@ from support.lm.hub import weights_fingerprint
 from support.lm.templates import Template
 from support.reward_sums import as_sum, names_in, terms_of, with_weight
 from support.rows.records import Record
-from support.run.data import Data
-from support.settings import REWARD_DIR, MachineSettings
+from support.run.data import Data, load_data
+from support.settings import REWARD_DIR, MachineSettings, TrainSettings
 
 _NEED_ANSWER = ("exact-match", "final-number", "rouge-l")
+_MOST_SCORED = 100  # held-out prompts that are answered at each check
 _Sides = list[tuple[list[int], list[int]]]  # for each prompt, the ids of two replies
 
 
@@ -118,6 +119,38 @@ def with_scorable_rows(data: Data, reward: Scorer) -> Data:
         held_out_fingerprint=data.held_out_fingerprint if held_out else "",
         left_out=data.left_out + len(rows) - len(kept),
     )
+
+
+def load_data_and_reward(
+    settings: TrainSettings, shipped: Mapping[str, Any]
+) -> tuple[Data, Scorer | None]:
+    """For a run that a reward only measures. It decides `Data.scored`, and no row of a loss."""
+    if not (wanted := getattr(settings, "reward", None)):
+        return load_data(settings, settings.model), None
+    reward = load_reward(wanted, shipped, settings)
+    named = replace(settings, reward=reward.name)  # type: ignore[call-arg]
+    data = load_data(named, settings.model, reward_takes=reward.takes, scores_held_out=True)
+    if not data.held_out:
+        raise UserError("--reward needs held-out rows. See --val-fraction and --val-data.")
+    if not (asked := [row for row in data.held_out if row.kind == "reply"]):
+        raise UserError(
+            "--reward scores replies to held-out prompts, and these rows are plain text or token "
+            "ids. Pass a file of prompts as --val-data, or drop --reward."
+        )
+    scorable = reward.check_answers(asked, data.settings.skip_bad_rows)
+    scored = sorted(scorable, key=lambda row: row.key[::-1])[:_MOST_SCORED]  # a fixed, fair draw
+    some = f"{len(scored):,} of the " * (len(scored) < len(data.held_out))
+    say(f"Each check scores greedy replies to {some}{count(len(data.held_out), 'held-out row')}.")
+    if alone := sum(not row.has_reply for row in data.held_out):
+        which = "them" if alone == len(data.held_out) else f"{alone:,} of them"
+        say(f"There is no held-out loss on {which}, for want of a reply beside the prompt.")
+    return replace(data, scored=scored), reward
+
+
+def reward_flag(settings: TrainSettings) -> list[str]:
+    """For the next command to take the same reward. No flag can name a function from Python."""
+    wanted = getattr(settings, "reward", None)
+    return ["--reward", wanted] if wanted and isinstance(wanted, str) else []
 
 
 def reward_for_answers(records: Sequence[Record]) -> str | None:

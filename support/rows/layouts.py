@@ -96,6 +96,7 @@ class RowReader:
         self.opens_alike = False  # a pair whose prompt is only what its sides share
         self.states_prompt = False  # a pair that has one of its own
         self.answer: Any = None  # for a reward, if it is not the reply's text
+        self.answer_is_reply = False
         self.switched_off = ""  # the key that says not to learn this row
         for name in self._claimed:
             if name not in row and (needs_reply or name != columns.response):
@@ -318,6 +319,7 @@ class RowReader:
             value = self._first_answer(value)
         elif name in spellings("reward_model") and isinstance(value, dict):
             value = with_plain_keys(value).get("ground_truth")
+        self.answer_is_reply = name in ANSWER
         is_answer = (name in ANSWER or name == self.columns.response) and not self._is_old
         if is_answer and type(value) in (list, dict) and not looks_like_turns(value):
             if self._needs_reply:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -30,6 +30,7 @@ FAULTS_SHOWN = 5
 MAX_FAULTS = 100_000  # the reading stops there, unless they are skipped and a tenth is good
 
 Source = Path | str | Sequence[Path | str]
+Takes = Callable[[str], bool]  # whether a reward takes the column with this plain key
 
 # The first of these keys that a row uses names its layout.
 _LAYOUT_NAMES = {
@@ -67,7 +68,7 @@ class DataFile:
     bare_completions: int = 0  # and those that were not
     is_old: bool = False  # read with --old-reading
 
-    def describe(self) -> None:
+    def describe(self, reward_takes: Takes | None = None) -> None:
         layouts = "; ".join(
             name if len(self.layouts) == 1 else f"{rows:,} {name}"
             for name, rows in self.layouts.most_common(FAULTS_SHOWN)
@@ -79,8 +80,8 @@ class DataFile:
             warn(f"skipped {count(len(self.faults), 'bad row')}:")
             for fault in self.faults[:FAULTS_SHOWN]:
                 say(f"  {fault}.")
-        if self.unread_keys:
-            warn(f"these keys are not used: {excerpt(', '.join(sorted(self.unread_keys)), 1000)}.")
+        if unused := [key for key in self.unread_keys if not (reward_takes and reward_takes(key))]:
+            warn(f"these keys are not used: {excerpt(', '.join(sorted(unused)), 1000)}.")
         if self.dropped_turns:
             rows = count(self.dropped_turns, "row")
             warn(f"in {rows}, turns after the last reply teach nothing and are left out.")
@@ -337,6 +338,7 @@ def _read_rows(part: Part, reading: _Reading, layouts: Counter[tuple[str, ...]])
                     bare_reply=r.reply,
                     cells=cells,
                     given_answer=reply if reader.answer is None else reader.answer,
+                    answer_is_reply=reader.answer_is_reply,
                 )
                 for prompt, r in zip(prompts, records, strict=True)
                 for reply, rejected in [reading.replies(r, prompt, reader)]

@@ -99,6 +99,8 @@ class Record:
     # Its row's plain keys, which many rows share, and then their values. See `columns`.
     cells: tuple[Any, ...] = field(default=((),), compare=False, repr=False)
     given_answer: Any = field(default=None, compare=False, repr=False)  # see `answer`
+    # Whether `reply` was read from a key such as "answer", for want of any other.
+    answer_is_reply: bool = field(default=False, compare=False, repr=False)
     _keys: tuple[str, ...] = field(default=(), init=False, compare=False, repr=False)
 
     def place(self, path: Path | str) -> str:
@@ -111,6 +113,11 @@ class Record:
         names, *values = self.cells
         row = zip(names, values, strict=True)
         return {name: with_numbers(each) for name, each in row if not isinstance(each, Unreadable)}
+
+    @property
+    def has_reply(self) -> bool:
+        """Else it is a prompt alone, and has no loss."""
+        return bool(self.reply or self.ids or reply_turn(self.reply).reasoning)
 
     @property
     def answer(self) -> str | list[Any] | dict[str, Any]:

@@ -1,6 +1,6 @@
 """What every step does first: fill in settings from run.json, read the data, and split it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from support.errors import UserError
 from support.lm.template_check import check_against_model
 from support.lm.templates import Template
 from support.lm.tokenizer import Tokenizer
-from support.rows.reading import SHIPPED_DATA, DataFile, find_data, read_data_file
+from support.rows.reading import SHIPPED_DATA, DataFile, Takes, find_data, read_data_file
 from support.rows.records import DEMO_PROMPTS, Prompt, Record, ask, prompt_text, with_system
 from support.rows.sources import full_path
 from support.run.checkpoint import open_checkpoint
@@ -36,21 +36,34 @@ class Data:
     held_out_fingerprint: str  # "" if nothing is held out
     reply_limit: int | None = None  # tokens that a reply needs, here or in an earlier run's data
     left_out: int = 0  # rows that are too long
+    scored: Sequence[Record] = ()  # held-out rows that a reward measures a supervised run on
 
 
 def load_data(
-    settings: DataSettings, model: str | Path, keep_template: bool = False, needs_reply: bool = True
+    settings: DataSettings,
+    model: str | Path,
+    keep_template: bool = False,
+    needs_reply: bool = True,
+    *,
+    reward_takes: Takes | None = None,  # such columns are not listed as unused
+    scores_held_out: bool = False,  # then the rows of --val-data need no reply
 ) -> Data:
     """The rows, split in two, and the settings, resolved.
 
     A model that has seen no template yet is given one, unless `keep_template` is set. Without
     `needs_reply`, a row may be a prompt alone. Its reply is then "".
     """
-    return read_and_split(settings, model, keep_template, needs_reply)[0]
+    rules = keep_template, needs_reply, reward_takes, scores_held_out
+    return read_and_split(settings, model, *rules)[0]
 
 
 def read_and_split(
-    given: DataSettings, model: str | Path, keep_template: bool = False, needs_reply: bool = True
+    given: DataSettings,
+    model: str | Path,
+    keep_template: bool = False,
+    needs_reply: bool = True,
+    reward_takes: Takes | None = None,
+    scores_held_out: bool = False,
 ) -> tuple[Data, DataFile]:
     settings, resumed = as_resumed(given) if isinstance(given, TrainSettings) else (given, {})
     parent, asked_for = read_run(model), settings.template
@@ -58,8 +71,11 @@ def read_and_split(
         parent = replace(parent, multi_turn=open_checkpoint(model).multi_turn)
     settings = inherit(settings, parent, model)
     file = read_data_file(settings.data, settings, needs_reply)
-    file.describe()
-    train, held_out = split_rows(file, settings, parent, needs_reply, at_least_one=True)
+    file.describe(reward_takes)
+    val_needs_reply = needs_reply and not scores_held_out
+    train, held_out = split_rows(
+        file, settings, parent, val_needs_reply, at_least_one=True, reward_takes=reward_takes
+    )
 
     to_teach = () if keep_template and parent else file.records
     start = open_checkpoint(model, asked_for, to_teach, given.system)
@@ -73,6 +89,9 @@ def read_and_split(
             "Lower it."
         )
     contents = [(record.key, record.reply, record.rejected) for record in held_out]
+    if scores_held_out and settings.val_data and not any(r.answer_is_reply for r in train):
+        # The model learns to write something else, such as a query whose result is the answer.
+        held_out = [replace(r, reply="") if r.answer_is_reply else r for r in held_out]
 
     max_length, rows_read = settings.max_length or start.context, len(file.records)
     may_cut, keys = max_length < start.context, {record.key for record in train}
@@ -181,15 +200,16 @@ def split_rows(
     file: DataFile,
     settings: DataSettings,
     parent: RunFile | None,
-    needs_reply: bool = True,
+    needs_reply: bool = True,  # in the rows of --val-data
     at_least_one: bool = False,  # hold out a prompt even if none falls in the share
+    reward_takes: Takes | None = None,
 ) -> tuple[list[Record], list[Record]]:
     train: list[Record] = []
     held_out: list[Record] = []
     if settings.val_data:
         reading = for_another_file(settings, parent, settings.val_data)
         val_file = read_data_file(settings.val_data, reading, needs_reply)
-        val_file.describe()
+        val_file.describe(reward_takes)
         held_out, keys = val_file.records, {key for r in val_file.records for key in r.all_keys}
         keys = {record.key for record in file.records if not keys.isdisjoint(record.keys)}
         train = [record for record in file.records if record.key not in keys]

@@ -15,7 +15,7 @@ from support.run.checking import best_checked_step
 from support.run.processes import Processes
 from support.run.run_file import held_out_losses
 from support.run.stored_paths import shown_settings
-from support.settings import TrainSettings
+from support.settings import PolicySettings, TrainSettings
 
 _CHECKS_SHOWN = ("reward", "loss", "exact_match")
 
@@ -67,9 +67,15 @@ class RunLog:
 
     @property
     def best_step(self) -> int | None:
-        """By held-out loss for --keep-best, else by the run's own checks. None with neither."""
+        """By the held-out rows for --keep-best, else by the run's own checks. None with neither."""
         if not self.settings.keep_best:
             return best_checked_step(self.candidates)
+        scored = [line for line in self.candidates if "val_reward" in line]
+        if scored and not isinstance(self.settings, PolicySettings):
+            # A supervised run makes progress even while the reward stands still, as it may at 0.
+            # So of equal rewards it keeps the lower loss, and then the later step.
+            ranks = ((ln["val_reward"], -ln.get("val_loss", 0), ln["step"]) for ln in scored)
+            return int(max(ranks)[-1])
         checked = held_out_losses(self.candidates)
         return min(checked, key=lambda check: check[1])[0] if checked else None
 

@@ -80,6 +80,8 @@ def _defaults(stored: Stored) -> Stored:
         return usual  # it recorded resolved values
     usual |= {"template_completions": False, "system": None, "max_length": 256, "epochs": 1.0}
     usual["learning_rate"] = (1e-5 if method in ("dpo", "grpo") else 1e-4) * lora
+    if method == "sft":
+        usual["reward"] = None
     if method == "grpo":
         del usual["epochs"]
         usual |= {"reward": "one-sentence", "max_new_tokens": 48, "check_prompts": 0}

@@ -66,8 +66,8 @@ def _panels(lines: list[dict[str, float]]) -> dict[str, dict[str, str]]:
         if name not in (*_NOT_DRAWN, "learning_rate"):
             panel = rest if side in _SIDES else name
             title = _TITLES.get(panel, panel.replace("_", " ").capitalize())
-            if name == "reward" and any("chosen_reward" in line for line in lines):
-                title = "Reward of greedy replies"  # which is not DPO's implicit reward
+            if name == "reward" and not any(name in line for line in lines):
+                title = "Reward of greedy replies"  # and not of samples, or DPO's implicit one
             panels.setdefault(title, {})[name] = _SIDES.get(side, BLUE)
     return panels | {"Learning rate": {"learning_rate": GREY}}
 

@@ -69,6 +69,12 @@ class Run:
         self._processes = processes = Processes(settings, can_shard)
         self.machine, self.is_main = processes.machine, processes.is_main
         self.is_sharded = bool(processes.sharding)
+        self.scored_rows = data.scored
+        if self.scored_rows and self.is_sharded:
+            raise UserError(
+                f"Under {processes.sharding} the model writes no replies for --reward to score. "
+                "Drop --reward, or launch with torchrun."
+            )
         to_check = _prompts_to_check(data, self.is_sharded)
         self.train_rows, self.check_rows = set_aside(data.train, to_check)
         self.rows_left_out, self.reply_limit = data.left_out, data.reply_limit

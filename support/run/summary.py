@@ -36,7 +36,9 @@ def read_summary(folder: Path) -> Summary:
         if flag.startswith("--"):
             settings[flag[2:]] = "default" if value is None else str(value)
     measured_by = [run.method, run.template, run.recipe.get("held_out")]
-    measured_by += [run.settings.get(name) for name in ("tokenizer", "beta", "loss", "reward")]
+    measured_by += [run.settings.get(name) for name in ("tokenizer", "beta", "loss")]
+    if run.has_reference or "val_loss" not in run.initial_metrics:  # else it leaves the loss alone
+        measured_by.append(run.settings.get("reward"))
     measured_by.append(None if run.is_base_model else run.base)
     return Summary(folder, settings, curve, seconds, _count_parameters(folder), str(measured_by))
 

@@ -136,6 +136,7 @@ def test_resuming_a_finished_run_changes_no_file(release, name):
     [
         ("pretrain", "--weight-decay", 0.3),
         ("sft-shipped", "--batch-size", 3),
+        ("sft", "--reward", "no-repeats"),
         ("dpo", "--beta", 0.7),
         ("dpo", "--epochs", 3),
         ("dpo", "--learning-rate", 0.003),
