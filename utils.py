@@ -5,6 +5,7 @@ the probability of a token that is given. Generation draws a token, appends it a
 """
 
 import math
+import random
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -232,6 +233,22 @@ def sample_groups(
     return groups
 
 
+def sample_step(step: int, records: Sequence[Record], reward: Scorer, run: Run) -> list[Group]:
+    """The groups of one training step. At temperature 1 and with no top-k, they follow the model's
+    own distribution."""
+    settings = run.settings
+    sampling = Sampling(max_new_tokens=settings.max_new_tokens, temperature=1.0)
+    # Each reply has its own seed. So it is the same after --resume, and with any --batch-size.
+    draws = random.Random(f"{settings.seed} {step}")
+    seeded = [(row, [draws.getrandbits(32) for _ in range(settings.group_size)]) for row in records]
+
+    def answer(some: list[tuple[Record, list[int]]]) -> list[Group]:
+        rows, seeds = zip(*some, strict=True)
+        return sample_groups(run.model, run.template, rows, reward, sampling, seeds)
+
+    return run.map(answer, seeded)
+
+
 def greedy_metrics(
     model: Model, template: Template, records: Sequence[Record], reward: Scorer | None, room: int
 ) -> dict[str, float]:
@@ -262,6 +279,14 @@ def self_check(reward: Scorer | None, run: Run) -> dict[str, float]:
     with run.autocast():
         metrics = greedy_metrics(run.model, run.template, run.check_rows, reward, room)
     return {f"check_{name}": value for name, value in metrics.items()}
+
+
+def held_out_reward(reward: Scorer, run: Run) -> dict[str, float]:
+    """Those metrics on up to 100 held-out prompts, and the run's own check."""
+    some = sorted(run.held_out_rows, key=lambda row: row.key[::-1])[:100]
+    with run.autocast():
+        metrics = greedy_metrics(run.model, run.template, some, reward, run.settings.max_new_tokens)
+    return metrics | self_check(reward, run)
 
 
 def generate_text(

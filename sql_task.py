@@ -1,0 +1,249 @@
+"""A task with right answers: questions about a table of used cars, to be answered in SQL.
+
+Writes the database and five files of questions in sql/. No query stands in two of them.
+
+The one idea: a worked example costs somebody's time, but a result can be had in bulk. So there are
+few worked rows, and many practice rows that hold only the result.
+"""
+
+import json
+import random
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from string import ascii_uppercase
+from typing import Any, NamedTuple
+
+from pydantic import NonNegativeInt
+
+from sql_reward import DATABASE, comparable
+from support.cli import run_script
+from support.commands import command
+from support.console import say
+from support.outputs import check_outputs, writing
+from support.settings import OutputSettings
+
+ROWS = {"worked": 48, "practice": 2000, "validation": 100, "test": 300, "hard": 200}
+CARS = 2000
+VALUES: dict[str, list[Any]] = {
+    "brand": ["Ford", "Toyota", "Honda", "Fiat", "Volvo", "Audi"],
+    "color": ["red", "blue", "green", "black", "white", "silver"],
+    "city": ["Paris", "Rome", "Berlin", "Madrid", "Oslo", "Vienna"],
+    "year": list(range(2003, 2022)),
+    "price": list(range(5000, 26000, 1000)),
+    "miles": list(range(20000, 190000, 10000)),
+}
+
+# The last wording in each list is kept for hard.jsonl. One that ends in "cars" is an adjective.
+CONDITIONS = {
+    ("brand", "="): ["{} cars", "made by {}", "from {}", "with a {} badge"],
+    ("color", "="): ["{} cars", "painted {}", "in {}", "with a {} finish"],
+    ("city", "="): ["in {}", "for sale in {}", "from {}", "parked in {}"],
+    ("year", "="): ["{} cars", "built in {}", "from {}", "dating from {}"],
+    ("year", ">"): ["built after {}", "newer than {}", "from after {}", "made later than {}"],
+    ("year", "<"): ["built before {}", "older than {}", "from before {}", "made earlier than {}"],
+    ("price", ">"): ["over ${}", "costing more than {}", "priced above {}", "dearer than {}"],
+    ("price", "<"): ["under ${}", "cheaper than {}", "priced below {}", "going for less than {}"],
+    ("miles", ">"): [
+        "with over {} miles",
+        "driven more than {} miles",
+        "with a mileage above {}",
+        "that have done upwards of {} miles",
+    ],
+    ("miles", "<"): [
+        "with under {} miles",
+        "driven less than {} miles",
+        "with a mileage below {}",
+        "that have done fewer than {} miles",
+    ],
+}
+# What is asked for: (what to select, and in which order).
+QUESTIONS = {
+    ("COUNT(*)", ""): [
+        "How many {} are there?",
+        "Count the {}.",
+        "What is the number of {}?",
+        "Tell me how large our stock of {} is.",
+    ],
+    ("AVG(price)", ""): [
+        "What is the average price of {}?",
+        "On average, how much do {} cost?",
+        "Find the mean price of {}.",
+        "What does one typically pay for {}?",
+    ],
+    ("AVG(miles)", ""): [
+        "What is the average mileage of {}?",
+        "On average, how far have {} gone?",
+        "Find the mean mileage of {}.",
+        "How many miles do {} typically show?",
+    ],
+    ("SUM(price)", ""): [
+        "What is the total price of {}?",
+        "Together, how much do {} cost?",
+        "Add up the prices of {}.",
+        "What would it cost to buy all {}?",
+    ],
+    ("SUM(miles)", ""): [
+        "What is the total mileage of {}?",
+        "Together, how far have {} gone?",
+        "Add up the miles of {}.",
+        "What is the combined distance covered by {}?",
+    ],
+    ("plate", "price ASC"): [
+        "List the {n} cheapest {}.",
+        "Which are the {n} least expensive {}?",
+        "Show the {n} lowest-priced {}.",
+        "Name the {n} most affordable {}.",
+    ],
+    ("plate", "price DESC"): [
+        "List the {n} priciest {}.",
+        "Which are the {n} most expensive {}?",
+        "Show the {n} highest-priced {}.",
+        "Name the {n} costliest {}.",
+    ],
+    ("plate", "miles ASC"): [
+        "List the {n} least driven {}.",
+        "Which are the {n} least used {}?",
+        "Show the {n} lowest-mileage {}.",
+        "Name the {n} least travelled {}.",
+    ],
+    ("plate", "miles DESC"): [
+        "List the {n} most driven {}.",
+        "Which are the {n} most used {}?",
+        "Show the {n} highest-mileage {}.",
+        "Name the {n} most travelled {}.",
+    ],
+}
+NUMBERS = {2: "two", 3: "three", 4: "four", 5: "five"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskSettings(OutputSettings):
+    seed: NonNegativeInt = 0
+    """Fixes the questions. The database is the same for every seed."""
+
+
+class Condition(NamedTuple):
+    column: str
+    operator: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class Query:
+    select: str
+    where: tuple[Condition, ...]
+    order: str
+    limit: int  # 0 where there is no order
+
+    @property
+    def sql(self) -> str:
+        tests = " AND ".join(f"{c.column} {c.operator} {c.value!r}" for c in self.where)
+        order = f" ORDER BY {self.order} LIMIT {self.limit}" * bool(self.order)
+        return f"SELECT {self.select} FROM cars{f' WHERE {tests}' * bool(tests)}{order}"
+
+    def near_misses(self) -> Iterator["Query"]:
+        """The same with one condition left out, or with another operator, or another value."""
+        for place, (column, operator, value) in enumerate(self.where):
+            before, after = self.where[:place], self.where[place + 1 :]
+            yield replace(self, where=before + after)
+            others = [Condition(column, other, value) for other in "=<>" if other != operator]
+            if operator == "=":
+                others += [Condition(column, "=", v) for v in VALUES[column] if v != value]
+            yield from (replace(self, where=(*before, other, *after)) for other in others)
+
+
+def fill_database(database: sqlite3.Connection, seed: int = 0) -> None:
+    """No two cars share a price or a mileage, so an order has no ties."""
+    draws = random.Random(seed)
+    prices, miles = draws.sample(range(2000, 30000), CARS), draws.sample(range(200_000), CARS)
+    database.execute(
+        "CREATE TABLE cars (plate TEXT, brand TEXT, color TEXT, city TEXT, year INTEGER, "
+        "price INTEGER, miles INTEGER)"
+    )
+    for number in range(CARS):
+        plate = f"{''.join(draws.choices(ascii_uppercase, k=2))}-{number:04}"
+        car = [plate, *(draws.choice(VALUES[name]) for name in ("brand", "color", "city"))]
+        car += [draws.randint(2000, 2024), prices[number], miles[number]]
+        database.execute("INSERT INTO cars VALUES (?, ?, ?, ?, ?, ?, ?)", car)
+    database.commit()
+
+
+def draw_question(draws: random.Random, conditions: int, is_new: bool) -> tuple[str, Query]:
+    def wording(wordings: list[str]) -> str:
+        return wordings[-1] if is_new else draws.choice(wordings[:-1])
+
+    phrases = {}
+    for column in draws.sample(list(VALUES), conditions):
+        operator = draws.choice([operator for name, operator in CONDITIONS if name == column])
+        condition = Condition(column, operator, draws.choice(VALUES[column]))
+        phrases[condition] = wording(CONDITIONS[column, operator]).format(condition.value)
+    before = [each for each, phrase in phrases.items() if phrase.endswith(" cars")]
+    after = [each for each in phrases if each not in before]
+    cars = "".join(phrases[each].removesuffix("cars") for each in before) + "cars "
+    cars += " and ".join(phrases[each] for each in after)
+
+    select, order = draws.choice(list(QUESTIONS))
+    limit = draws.choice(list(NUMBERS)) if order else 0
+    question = wording(QUESTIONS[select, order]).format(cars.strip(), n=NUMBERS.get(limit))
+    return question, Query(select, (*before, *after), order, limit)
+
+
+def telling_result(database: sqlite3.Connection, query: Query) -> list[list[Any]] | None:
+    """None if a wrong query could well give the same, since a model would be paid for that one."""
+
+    def result(query: Query) -> list[list[Any]]:
+        return [list(row) for row in database.execute(query.sql)]
+
+    [[matching]] = result(Query("COUNT(*)", query.where, "", 0))
+    if matching <= max(NUMBERS):
+        return None
+    right = result(query)
+    is_shared = any(comparable(result(miss)) == comparable(right) for miss in query.near_misses())
+    return None if is_shared else right
+
+
+def make_rows(database: sqlite3.Connection, seed: int) -> dict[str, list[dict[str, Any]]]:
+    """The first half of the hard rows has new wordings, and the second has three conditions."""
+    draws, asked = random.Random(seed), set()
+    files: dict[str, list[dict[str, Any]]] = {name: [] for name in ROWS}
+    # The large file comes last, or it would use up the queries with one condition.
+    for name in sorted(ROWS, key=ROWS.__getitem__):
+        rows = files[name]
+        while len(rows) < ROWS[name]:
+            is_new = name == "hard" and len(rows) < ROWS[name] / 2
+            conditions = 3 if name == "hard" and not is_new else draws.choice([1, 2, 2, 2])
+            question, query = draw_question(draws, conditions, is_new)
+            meaning = replace(query, where=tuple(sorted(query.where)))
+            if meaning not in asked and (answer := telling_result(database, query)):
+                asked.add(meaning)
+                worked = {} if name in ("practice", "validation") else {"response": query.sql}
+                rows.append({"instruction": question, **worked, "answer": answer})
+    return files
+
+
+def data_file(name: str) -> Path:
+    return DATABASE.with_name(f"{name}.jsonl")
+
+
+def write_task(seed: int, overwrite: bool) -> None:
+    paths = [DATABASE, *map(data_file, ROWS)]
+    check_outputs(paths, overwrite, flag="working directory")
+    with closing(sqlite3.connect(":memory:")) as database, writing(paths, overwrite) as drafts:
+        fill_database(database)
+        drafts[0].write_bytes(database.serialize())
+        for draft, rows in zip(drafts[1:], make_rows(database, seed).values(), strict=True):
+            draft.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+    sizes = ", ".join(f"{name}.jsonl ({rows:,} rows)" for name, rows in ROWS.items())
+    say(f"Saved {DATABASE}, and beside it {sizes}.")
+
+
+def main(settings: TaskSettings) -> None:
+    write_task(settings.seed, settings.overwrite)
+    say(f"Next: {command('data_loader.py', '--data', data_file('worked'))}")
+
+
+if __name__ == "__main__":
+    run_script(main, TaskSettings, __doc__)
