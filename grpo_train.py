@@ -10,6 +10,7 @@ only from what it now and then gets right by chance.
 import random
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from support.commands import command
 from support.console import say
 from support.errors import UserError
 from support.evaluation.scorer import Scorer
-from support.evaluation.scoring import load_reward, shipped_reward, with_scorable_rows
+from support.evaluation.scoring import load_prompts_and_reward
 from support.lm.models import Model, load_model
 from support.rows.pair_files import check_pairs
 from support.rows.reading import is_shipped
@@ -33,41 +34,28 @@ from support.rows.records import IGNORE, Record
 from support.run.data import load_data
 from support.run.groups import Group, GroupReport, group_metrics
 from support.run.run import Metrics, Run
-from support.settings import GRPO_DIR, PolicySettings, RewardName, TwoOrMore
+from support.settings import GRPO_DIR, GroupSettings
 from utils import (
     Sampling,
     compute_token_log_probs,
     create_optimizer,
-    greedy_metrics,
+    held_out_reward,
+    sample_step,
     sample_groups,
     self_check,
 )
 
 
 @dataclass(frozen=True, kw_only=True)
-class GRPOSettings(PolicySettings):
+class GRPOSettings(GroupSettings):
     output_dir: Path = GRPO_DIR
     """Where the trained model goes."""
-    reward: RewardName | None = None
-    """What a good reply is: a name in rewards.py, FILE.py:FUNCTION, or a reward model's folder.
-    Several are summed, and NAME=0.2 gives one a weight. By default one-sentence, but only for the
-    shipped data."""
-    group_size: TwoOrMore = 8
-    """Replies to sample for each prompt."""
-    epochs: PositiveFloat | None = None
-    """Passes over the prompts, in place of --max-steps."""
     max_steps: PositiveInt | None = None
     """Optimizer steps. By default 20."""
     batch_size: PositiveInt = 4
     """Prompts in one forward pass of one process. Each brings its whole group."""
     learning_rate: PositiveFloat | None = None
     """The peak learning rate. By default 1e-5, or 1e-4 with LoRA."""
-    warmup_steps: NonNegativeInt = 2
-    """Steps over which the learning rate climbs to its peak."""
-    log_every: PositiveInt = 1
-    """Steps between lines of metrics."""
-    keep_best: bool = False
-    """End with the weights of the check that had the highest held-out reward."""
     beta: NonNegativeFloat = 0.0
     """The weight of the KL penalty. A larger beta keeps the policy nearer the reference."""
     num_iterations: PositiveInt = 1
@@ -138,13 +126,8 @@ def training_loop(policy: Model, reward: Scorer, run: Run) -> None:
     optimizer, scheduler = create_optimizer(policy, len(steps), **settings.optimizer_options)
     policy, optimizer = run.prepare(policy, optimizer, scheduler)
     reference, report = load_reference(run), GroupReport(reward.name, reward.full_marks, len(steps))
-
-    def validate() -> dict[str, float]:
-        """This loss says nothing about progress, so we score replies to held-out prompts."""
-        some = sorted(run.held_out_rows, key=lambda row: row.key[::-1])[:100]
-        with run.autocast():
-            metrics = greedy_metrics(run.model, run.template, some, reward, settings.max_new_tokens)
-        return metrics | self_check(reward, run)
+    # This loss says nothing about progress, so we score replies to held-out prompts.
+    validate = partial(held_out_reward, reward, run)
 
     run.validate_before_training(validate)
     for step, prompts in run.steps(steps):  # from step 1, or from where --resume left off
@@ -171,41 +154,18 @@ def groups_for_step(
 ) -> list[Group]:
     """The policy gradient holds only for replies that follow the policy's own distribution. So
     they are sampled afresh, at temperature 1 and with no top-k."""
-    settings = run.settings
-    sampling = Sampling(max_new_tokens=settings.max_new_tokens, temperature=1.0)
-
-    def answer(seeded: list[tuple[Record, list[int]]]) -> list[Group]:
-        rows, seeds = zip(*seeded, strict=True)
-        return sample_groups(run.model, run.template, rows, reward, sampling, seeds)
 
     def sample() -> list[dict[str, Any]]:
-        # Each reply has its own seed. So it is the same after --resume, and with any --batch-size.
-        draws = random.Random(f"{settings.seed} {step}")
-        seeded = [
-            (row, [draws.getrandbits(32) for _ in range(settings.group_size)]) for row in prompts
-        ]
-        groups = run.map(answer, seeded)
+        groups = sample_step(step, prompts, reward, run)
         record_log_probs(groups, reference, run)
         return [asdict(group) for group in groups]
 
-    is_due = (step - 1) % settings.num_iterations == 0  # by default, at every step
+    is_due = (step - 1) % run.settings.num_iterations == 0  # by default, at every step
     return [Group(**fields) for fields in run.remember("groups", sample, afresh=is_due)]
 
 
 def train(settings: GRPOSettings) -> Model:
-    reward = load_reward(settings.reward, REWARDS, settings) if settings.reward else None
-    settings = replace(settings, reward=reward.name if reward else None)
-    takes = reward.takes if reward else None
-    data = load_data(
-        settings, settings.model, keep_template=True, needs_reply=False, reward_takes=takes
-    )
-    check_pairs(data.train + data.held_out, may_mix=True)
-    if not (reward := reward or shipped_reward(data.settings.reward, REWARDS)):
-        raise UserError(
-            "GRPO needs to know what a good reply to this data is. Pass --reward with "
-            f"FILE.py:FUNCTION, a reward model's folder, or one of {', '.join(REWARDS)}."
-        )
-    data = with_scorable_rows(data, reward)
+    data, reward = load_prompts_and_reward(settings, REWARDS)
     with Run(
         "grpo",
         data,

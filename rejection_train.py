@@ -7,52 +7,52 @@ of replies to a prompt, reject all but the best, and do SFT on that one.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
-from torch import Tensor
 
-from data_loader import Example, make_batch, make_example, plan_steps
+from data_loader import Example, make_example, plan_steps
 from rewards import REWARDS
+from sft_train import batch_loss
 from support.cli import from_keywords, run_script
+from support.commands import command
+from support.console import say
 from support.evaluation.scorer import Scorer
-from support.evaluation.scoring import load_reward, shipped_reward, with_scorable_rows
+from support.evaluation.scoring import load_prompts_and_reward, reward_flag
 from support.lm.models import Model
+from support.rows.reading import is_shipped
 from support.rows.records import IGNORE, Record
-from support.run.data import load_data
 from support.run.groups import Group, GroupReport, group_metrics
-from support.run.run import Metrics, Run
-from support.settings import PolicySettings, RewardName, TwoOrMore
-from utils import compute_token_log_probs, create_optimizer, held_out_reward, sample_step
+from support.run.run import Run
+from support.settings import REJECTION_DIR, GroupSettings
+from utils import create_optimizer, held_out_reward, sample_step
 
 
 @dataclass(frozen=True, kw_only=True)
-class RejectionSettings(PolicySettings):
-    output_dir: Path = Path("checkpoints/rejection")
-    reward: RewardName | None = None
-    group_size: TwoOrMore = 8
-    epochs: PositiveFloat | None = None
-    max_steps: PositiveInt | None = 40
+class RejectionSettings(GroupSettings):
+    output_dir: Path = REJECTION_DIR
+    """Where the trained model goes."""
+    max_steps: PositiveInt | None = None
+    """Optimizer steps. By default 30."""
     batch_size: PositiveInt = 16
-    learning_rate: PositiveFloat | None = 1e-4
-    warmup_steps: NonNegativeInt = 2
-    log_every: PositiveInt = 5
+    """Prompts in one step of one process. Each gives one example at most."""
+
+    def dependent_defaults(self, rows: Sequence[Record]) -> dict[str, Any]:
+        return super().dependent_defaults(rows) | {
+            "reward": "one-sentence" if all(map(is_shipped, self.data)) else None,
+            "epochs": None,
+            "max_steps": None if self.epochs else 30,
+        }
 
 
 def best_example(group: Group) -> Example:
     """The reply with the highest reward. Of several, the commonest is the least likely a fluke."""
-    scored = zip(group.rewards, map(group.replies.count, group.replies), group.replies, strict=True)
-    *_, best = max(scored, key=lambda each: each[:2])
+    ranks = list(zip(group.rewards, map(group.replies.count, group.replies), strict=True))
+    best = group.replies[ranks.index(max(ranks))]
     return make_example(group.prompt + best, [IGNORE] * len(group.prompt) + best)
-
-
-def batch_loss(model: Model, examples: list[Example]) -> tuple[Tensor, Metrics]:
-    """The SFT loss: -log p(label), averaged over the learned tokens."""
-    log_probs = compute_token_log_probs(model, **make_batch(examples))  # [batch, time]
-    loss = -log_probs.sum() / sum(example.learned_tokens for example in examples)
-    return loss, {"loss": loss}
 
 
 def training_loop(model: Model, reward: Scorer, run: Run) -> None:
@@ -61,7 +61,7 @@ def training_loop(model: Model, reward: Scorer, run: Run) -> None:
     optimizer, scheduler = create_optimizer(model, len(steps), **settings.optimizer_options)
     model, optimizer = run.prepare(model, optimizer, scheduler)
     report = GroupReport(reward.name, reward.full_marks, len(steps))
-    validate = lambda: held_out_reward(reward, run)
+    validate = partial(held_out_reward, reward, run)
 
     run.validate_before_training(validate)
     for step, prompts in run.steps(steps):  # from step 1, or from where --resume left off
@@ -72,7 +72,7 @@ def training_loop(model: Model, reward: Scorer, run: Run) -> None:
         examples = [best_example(group) for group in groups if not group.is_equal]
         for batch in run.batches(examples):
             with run.autocast():  # bf16, where the machine has it
-                loss, metrics = batch_loss(model, batch)
+                loss, metrics = batch_loss(model, batch)  # the SFT loss
             run.backward(loss * batch.share_of_step)  # on a laptop: loss.backward()
             run.log(metrics, batch)
 
@@ -84,12 +84,36 @@ def training_loop(model: Model, reward: Scorer, run: Run) -> None:
 
 
 def train(settings: RejectionSettings) -> Model:
-    reward = load_reward(settings.reward, REWARDS, settings)
-    data = load_data(settings, settings.model, keep_template=True, needs_reply=False)
-    data = with_scorable_rows(data, reward)
-    with Run("rejection", data, shown=("reward", "length", "entropy", "equal_groups"), plot="reward.png", has_reference=True, can_shard=False) as run:
+    data, reward = load_prompts_and_reward(settings, REWARDS)
+    with Run(
+        "rejection",
+        data,
+        shown=("reward", *reward.part_names, "length", "stops", "entropy", "equal_groups"),
+        plot="reward.png",
+        has_reference=True,
+        can_shard=False,  # each process needs the whole model, to sample from it
+        reward_file=reward.fingerprint,
+    ) as run:
+        if run.is_finished:
+            return run.finished_model()
         training_loop(run.load_model(), reward, run)
-        return run.finish(trained_on=run.train_rows)
+        model = run.finish(trained_on=run.train_rows)
+    models = ["--models", settings.model, settings.output_dir]
+    say(f"Next: {command('evaluate.py', *models, *reward_flag(settings))}")
+    return model
+
+
+def train_rejection(
+    sft_model_dir: str | Path | None = None,
+    output_dir: str | Path | None = None,
+    jsonl_path: str | Path | None = None,
+    **options: Any,
+) -> Model:
+    """Run this step from Python. `options` takes any other flag, as in `group_size=4`.
+
+    `reward` may also be a function.
+    """
+    return train(from_keywords(RejectionSettings, locals(), sft_model_dir="model", jsonl_path="data"))
 
 
 if __name__ == "__main__":

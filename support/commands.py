@@ -26,6 +26,7 @@ SCRIPTS = {
     "export": ("export.py", "write a model for llama.cpp and Ollama"),
     "reward": ("reward_train.py", "train a model that scores replies"),
     "grpo": ("grpo_train.py", "teach a model by the rewards of its own replies"),
+    "rejection": ("rejection_train.py", "teach it by the best of its own replies"),
     "pretrain": ("pretrain.py", "train a small GPT from nothing"),
     "compare": ("compare_runs.py", "overlay the held-out loss of runs"),
     "scaling-laws": ("scaling_laws.py", "fit loss against size and tokens"),

@@ -32,11 +32,16 @@ GPT2 = "openai-community/gpt2"
 PRETRAIN_DIR = Path("checkpoints/pretrain")
 SFT_DIR = Path("checkpoints/sft")
 DPO_DIR = Path("checkpoints/dpo")
+REJECTION_DIR = Path("checkpoints/rejection")
 REWARD_DIR = Path("checkpoints/reward")
 GRPO_DIR = Path("checkpoints/grpo")
 # The tutorial's checkpoints in the order that they are made, and the script that makes each.
 STAGES = {PRETRAIN_DIR: "pretrain.py", SFT_DIR: "sft_train.py", DPO_DIR: "dpo_train.py"}
-LATER_STAGES = {REWARD_DIR: "reward_train.py", GRPO_DIR: "grpo_train.py"}
+LATER_STAGES = {
+    REWARD_DIR: "reward_train.py",
+    GRPO_DIR: "grpo_train.py",
+    REJECTION_DIR: "rejection_train.py",
+}
 
 TemplateName = Literal["instruction", "chatml", "model", "none"]
 Precision = Literal["auto", "fp32", "bf16", "fp16"]
@@ -274,6 +279,26 @@ class PolicySettings(TrainSettings):
     def dependent_defaults(self, rows: Sequence[Any]) -> dict[str, Any]:
         fifth = 0 if self.keep_best else len({row.key for row in rows}) // 5
         return super().dependent_defaults(rows) | {"check_prompts": min(fifth, 48)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupSettings(PolicySettings):
+    """What the methods share that sample a group of replies to each prompt, at every step."""
+
+    reward: RewardName | None = None
+    """What a good reply is: a name in rewards.py, FILE.py:FUNCTION, or a reward model's folder.
+    Several are summed, and NAME=0.2 gives one a weight. By default one-sentence, but only for the
+    shipped data."""
+    group_size: TwoOrMore = 8
+    """Replies to sample for each prompt."""
+    epochs: PositiveFloat | None = None
+    """Passes over the prompts, in place of --max-steps."""
+    warmup_steps: NonNegativeInt = 2
+    """Steps over which the learning rate climbs to its peak."""
+    log_every: PositiveInt = 1
+    """Steps between lines of metrics."""
+    keep_best: bool = False
+    """End with the weights of the check that had the highest held-out reward."""
 
 
 def _require(flag: str, package: str | None) -> None:

@@ -13,6 +13,7 @@ from conftest import pretrain, signal_during, trim_extras
 
 from dpo_train import train_dpo
 from grpo_train import train_grpo
+from rejection_train import train_rejection
 from reward_train import train_reward
 from sft_train import train_sft
 from support.errors import Stopped
@@ -24,6 +25,7 @@ def train(method, data, model=None, output_dir="out", **options):
     if method == "sft":
         return train_sft(data, output_dir, model=model, **options)
     later = {"dpo": train_dpo, "reward": train_reward, "grpo": train_grpo}
+    later["rejection"] = train_rejection
     return later[method](model, output_dir, data, **options)
 
 

@@ -20,6 +20,7 @@ from support.evaluation.text_metrics import words
 from support.lm.hub import weights_fingerprint
 from support.lm.templates import Template
 from support.reward_sums import as_sum, names_in, terms_of, with_weight
+from support.rows.pair_files import check_pairs
 from support.rows.records import Record
 from support.run.data import Data, load_data
 from support.settings import REWARD_DIR, MachineSettings, TrainSettings
@@ -119,6 +120,26 @@ def with_scorable_rows(data: Data, reward: Scorer) -> Data:
         held_out_fingerprint=data.held_out_fingerprint if held_out else "",
         left_out=data.left_out + len(rows) - len(kept),
     )
+
+
+def load_prompts_and_reward(
+    settings: TrainSettings, shipped: Mapping[str, Any]
+) -> tuple[Data, Scorer]:
+    """For a run that learns from the rewards of its own replies, and so needs only prompts."""
+    wanted = getattr(settings, "reward", None)
+    reward = load_reward(wanted, shipped, settings) if wanted else None
+    named = replace(settings, reward=reward and reward.name)  # type: ignore[call-arg]
+    takes = reward.takes if reward else None
+    data = load_data(
+        named, settings.model, keep_template=True, needs_reply=False, reward_takes=takes
+    )
+    check_pairs(data.train + data.held_out, may_mix=True)
+    if not (reward := reward or shipped_reward(data.settings.reward, shipped)):
+        raise UserError(
+            "This method needs to know what a good reply to this data is. Pass --reward with "
+            f"FILE.py:FUNCTION, a reward model's folder, or one of {', '.join(shipped)}."
+        )
+    return with_scorable_rows(data, reward), reward
 
 
 def load_data_and_reward(

@@ -25,6 +25,7 @@ COMMANDS = [
     "reward_train.py --data {pairs} --max-steps 1 --batch-size 2 --val-fraction 0",
     GRPO,
     f"{GRPO} --num-iterations 2",
+    "rejection_train.py --reward rouge-l --max-steps 1 --batch-size 2 --group-size 4",
     "break_it.py mask-by-pad-id --model {tiny} --max-steps 1 --max-rows 1",
 ]
 

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM
 
 import dpo_train
 import grpo_train
+import utils
 from dpo_train import train_dpo
 from grpo_train import train_grpo
 from sft_train import train_sft
@@ -80,7 +81,7 @@ def foretold(monkeypatch):
             seen.append({n: w.detach().clone() for n, w in run.model.named_parameters()})
             return {"check_reward": next(left), "check_stops": 1.0}
 
-        for script in (dpo_train, grpo_train):
+        for script in (dpo_train, utils):
             monkeypatch.setattr(script, "self_check", check)
         return seen
 
@@ -301,7 +302,8 @@ def test_all_rows_of_a_prompt_are_set_aside_whatever_their_order():
 @both_methods
 def test_prompts_that_are_set_aside_are_neither_trained_on_nor_held_out(method, train, monkeypatch):
     script, checked, trained = {"dpo": dpo_train, "grpo": grpo_train}[method], set(), set()
-    check, loss = script.self_check, script.batch_loss
+    checker = dpo_train if method == "dpo" else utils
+    check, loss = checker.self_check, script.batch_loss
 
     def note_check(reward, run):
         checked.update(prompt_text(row.prompt) for row in run.check_rows)
@@ -313,7 +315,7 @@ def test_prompts_that_are_set_aside_are_neither_trained_on_nor_held_out(method, 
             trained.add(prompt_text(item.record.prompt) if method == "dpo" else item.question)
         return result
 
-    monkeypatch.setattr(script, "self_check", note_check)
+    monkeypatch.setattr(checker, "self_check", note_check)
     monkeypatch.setattr(script, "batch_loss", note_loss)
     train(check_prompts=5, max_steps=8, val_fraction=0.3)
     assert len(checked) == 5

@@ -87,6 +87,7 @@ def test_two_processes_train_and_resume_as_one_does(launcher, kind, story):
         grpo = {"method": "grpo", "reward": "rare.py:f", "group_size": 2, "max_new_tokens": 1}
         jobs["reward"] = jobs["sft"] | {"method": "reward"}
         jobs["grpo"] = jobs["sft"] | grpo | {"check_prompts": 0}
+        jobs["rejection"] = jobs["grpo"] | {"method": "rejection"}
         jobs["grpo-options"] = jobs["grpo"] | {
             "max_new_tokens": 2,
             "beta": 0.1,

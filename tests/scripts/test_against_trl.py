@@ -8,6 +8,7 @@ import transformers
 from conftest import FACTS, flat_gradient, load, load_plainly, read_jsonl, write_jsonl
 
 import grpo_train
+import utils
 from dpo_pairs import build_pairs
 from dpo_train import DPOSettings, batch_loss, choose_variant, reply_log_probs
 from reward_train import train_reward
@@ -133,8 +134,8 @@ def test_grpo_trains_as_trls_does_on_the_same_samples(lively, gradients, monkeyp
         sampled.extend(groups)
         return groups
 
-    sampled, sample = [], grpo_train.sample_groups
-    monkeypatch.setattr(grpo_train, "sample_groups", sample_and_note)
+    sampled, sample = [], utils.sample_groups
+    monkeypatch.setattr(utils, "sample_groups", sample_and_note)
     # Of one length: TRL pads prompts on the left and passes no positions, which shifts GPT-2's.
     rows = [{"prompt": f"What is {digit}?\n", "completion": "A digit."} for digit in "123"]
     data = write_jsonl(Path("rows.jsonl"), rows)

@@ -15,13 +15,14 @@ def run(lively, pairs, story, gradients):
 
     def run(method, **options):
         options = {"max_steps": 2, "grad_clip": 1e9, "val_fraction": 0} | options
-        if method in ("dpo", "grpo"):
+        if method in ("dpo", "grpo", "rejection"):
             options.setdefault("check_prompts", 0)
         gradients.clear()
         if method == "pretrain":
             train(method, story, **options)
         else:
-            train(method, pairs, lively, **GRPO if method == "grpo" else {}, **options)
+            sampling = GRPO if method in ("grpo", "rejection") else {}
+            train(method, pairs, lively, **sampling, **options)
         return gradients.copy()
 
     return run
@@ -40,6 +41,7 @@ def assert_alike(found, expected):
         ("dpo", {}),
         ("dpo", {"loss": "ipo", "sft_weight": 1.0}),
         ("reward", {}),
+        ("rejection", {}),
         ("grpo", {}),
         ("grpo", {"beta": 0.1, "num_iterations": 2}),
     ],
@@ -56,6 +58,7 @@ def test_two_batches_of_2_give_the_gradient_of_one_batch_of_4(run, method, optio
     ("method", "taught"),
     [
         ("dpo", "dpo_train.dpo_loss"),
+        ("rejection", "rejection_train.batch_loss"),
         ("reward", "reward_train.bradley_terry_loss"),
         ("grpo", "grpo_train.policy_gradient_loss"),
     ],
@@ -92,6 +95,7 @@ def test_a_variant_takes_the_place_of_the_taught_loss(run, monkeypatch, method, 
         ("pretrain", "loss.png", {}),
         ("dpo", "reward_margin.png", {"sft_weight": 0.5, "check_prompts": 2}),
         ("reward", "accuracy.png", {}),
+        ("rejection", "reward.png", {"check_prompts": 2}),
         ("grpo", "reward.png", {"beta": 0.1, "num_iterations": 2, "check_prompts": 2}),
     ],
 )

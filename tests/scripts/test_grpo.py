@@ -16,7 +16,7 @@ from conftest import (
     write_jsonl,
 )
 
-import grpo_train
+import utils
 from evaluate import evaluate_models
 from grpo_train import GRPOSettings, train_grpo
 from support.errors import Stopped, UserError
@@ -42,13 +42,13 @@ def metrics(folder="out"):
 @pytest.fixture
 def sampled(monkeypatch):
     """The groups of each batch that was sampled."""
-    found, sample = [], grpo_train.sample_groups
+    found, sample = [], utils.sample_groups
 
     def sample_and_note(*arguments):
         found.append(sample(*arguments))
         return found[-1]
 
-    monkeypatch.setattr(grpo_train, "sample_groups", sample_and_note)
+    monkeypatch.setattr(utils, "sample_groups", sample_and_note)
     return found
 
 

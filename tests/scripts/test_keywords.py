@@ -8,6 +8,7 @@ import pytest
 from dpo_train import train_dpo
 from evaluate import evaluate_models
 from grpo_train import train_grpo
+from rejection_train import train_rejection
 from reward_train import train_reward
 from sft_train import train_sft
 from support.errors import UserError
@@ -45,11 +46,11 @@ def test_every_flag_is_a_keyword_and_wins_over_a_config_file(monkeypatch):
     assert evaluate_models(data="a.jsonl", models="m").models == ["m"]
 
 
-@pytest.mark.parametrize("step", [train_sft, train_dpo, train_reward, train_grpo])
+@pytest.mark.parametrize("step", [train_sft, train_dpo, train_reward, train_grpo, train_rejection])
 def test_none_means_the_default(step, monkeypatch):
     monkeypatch.setattr(f"{step.__module__}.train", lambda settings: settings)
     assert step(batch_size=None, log_every=None, output_dir=None, seed=None) == step()
-    assert step(batch_size=None).batch_size == (4 if step is train_grpo else 8)
+    assert step(batch_size=None).batch_size == {train_grpo: 4, train_rejection: 16}.get(step, 8)
 
 
 def test_a_word_is_read_as_the_same_word_in_a_flag_would_be():
