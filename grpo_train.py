@@ -7,16 +7,15 @@ group's mean likelier, and the others less likely. Nobody shows the model a good
 only from what it now and then gets right by chance.
 """
 
-import random
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from data_loader import make_batch, make_example, plan_steps
@@ -24,25 +23,19 @@ from rewards import REWARDS
 from support.cli import from_keywords, run_script
 from support.commands import command
 from support.console import say
-from support.errors import UserError
 from support.evaluation.scorer import Scorer
 from support.evaluation.scoring import load_prompts_and_reward
 from support.lm.models import Model, load_model
-from support.rows.pair_files import check_pairs
 from support.rows.reading import is_shipped
 from support.rows.records import IGNORE, Record
-from support.run.data import load_data
 from support.run.groups import Group, GroupReport, group_metrics
 from support.run.run import Metrics, Run
 from support.settings import GRPO_DIR, GroupSettings
 from utils import (
-    Sampling,
     compute_token_log_probs,
     create_optimizer,
     held_out_reward,
     sample_step,
-    sample_groups,
-    self_check,
 )
 
 

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import PositiveInt
 
 from data_loader import Example, make_example, plan_steps
 from rewards import REWARDS
@@ -113,7 +113,9 @@ def train_rejection(
 
     `reward` may also be a function.
     """
-    return train(from_keywords(RejectionSettings, locals(), sft_model_dir="model", jsonl_path="data"))
+    return train(
+        from_keywords(RejectionSettings, locals(), sft_model_dir="model", jsonl_path="data")
+    )
 
 
 if __name__ == "__main__":
