@@ -1,7 +1,7 @@
 """Step 4: what changed? The base, SFT and DPO models side by side.
 
 Reads the checkpoints, and rows that neither step trained on. Writes reports/report.html,
-results.json and comparison.png.
+results.json, scored_rows.jsonl and comparison.png.
 
 The one idea: no single metric can be trusted. Perplexity scores given replies and misses a model
 that never stops; generated replies show that, but are noisy. So we measure both, on the same rows
@@ -28,11 +28,11 @@ from rewards import REWARDS
 from support.cli import from_keywords, run_script
 from support.console import counting
 from support.evaluation.comparison import Measured, compare
-from support.evaluation.lineup import Entrant, EvaluateSettings, Lineup, choose_lineup
+from support.evaluation.lineup import Entrant, EvaluateSettings, Lineup, choose_lineup, spread
 from support.evaluation.metrics import LossRow, PairRow, PromptRow, Reply, Side, Tally
 from support.evaluation.multiple_choice import grade
 from support.evaluation.report import publish, report_files
-from support.evaluation.scorer import Scorer
+from support.evaluation.right_answers import mark
 from support.evaluation.sharing import without_paths
 from support.lm.decoding import bos_token, context_length, evaluating
 from support.lm.devices import set_up_machine
@@ -134,16 +134,15 @@ def write_replies(
 
 
 def greedy_replies(
-    model: Model, template: Template, lineup: Lineup, max_new_tokens: int, may_skip: bool
+    model: Model, template: Template, lineup: Lineup, may_skip: bool
 ) -> tuple[list[Reply], dict[int, Reply]]:
     """Replies to the demo prompts, and to the questions by their place.
 
     A base model that never stops is slow to run, and a few of its replies show all there is to see.
     """
-    greedy = Sampling(max_new_tokens=max_new_tokens)
+    greedy = Sampling(max_new_tokens=lineup.max_new_tokens)
     demos, prompts = lineup.demo_prompts, [record.prompt for record in lineup.questions]
-    count = min(len(prompts), FEW_PROMPTS) if may_skip else len(prompts)
-    first = [index * len(prompts) // count for index in range(count)]  # evenly spread
+    first = spread(len(prompts), FEW_PROMPTS if may_skip else len(prompts))
     replies = write_replies(model, template, demos + [prompts[place] for place in first], greedy)
     found = dict(zip(first, replies[len(demos) :], strict=True))
     if any(reply.stops for reply in replies):
@@ -153,40 +152,53 @@ def greedy_replies(
     return replies[: len(demos)], dict(sorted(found.items()))
 
 
+def sampled_replies(
+    model: Model, template: Template, lineup: Lineup, places: Iterable[int], seed: int
+) -> dict[int, list[Reply]]:
+    """For the questions in these places: --samples replies each, or else one for KL."""
+    # Untruncated and at temperature 1, as only then do samples follow the model's distribution.
+    natural = Sampling(max_new_tokens=lineup.max_new_tokens, temperature=1.0)
+    questions, detailed = lineup.questions, lineup.detailed
+    counts = {place: lineup.samples or int(place in detailed) for place in places}
+    prompts = [questions[place].prompt for place, count in counts.items() for _ in range(count)]
+    replies = iter(write_replies(model, template, prompts, natural, seed))
+    return {place: list(islice(replies, count)) for place, count in counts.items()}
+
+
+def pass_at_k(samples: int, right: int, k: int) -> float:
+    """The chance that at least one of k replies is right, if `right` of `samples` were.
+
+    Of all ways to pick k of the samples, count those that pick only wrong ones. Unlike
+    1 - (1 - right / samples) ** k, this is unbiased (Chen et al. 2021, equation 1).
+    """
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
 def measure(
-    model: Model,
-    entrant: Entrant,
-    lineup: Lineup,
-    reward: Scorer | None,
-    habit: str,
-    max_new_tokens: int,
-    seed: int,
-    may_skip: bool,
+    model: Model, entrant: Entrant, lineup: Lineup, habit: str, seed: int, may_skip: bool
 ) -> Measured:
     """Everything that needs only this one model."""
     lineup = lineup.as_read_by(entrant)
-    template, questions = entrant.template, lineup.questions
-    demos, greedy = greedy_replies(model, template, lineup, max_new_tokens, may_skip)
-    # Untruncated and at temperature 1, as only then do samples follow the model's distribution.
-    natural = Sampling(max_new_tokens=max_new_tokens, temperature=1.0)
-    samples = write_replies(model, template, [questions[i].prompt for i in greedy], natural, seed)
+    template, questions, detailed = entrant.template, lineup.questions, lineup.detailed
+    demos, greedy = greedy_replies(model, template, lineup, may_skip)
+    samples = sampled_replies(model, template, lineup, greedy, seed)
 
     context, bos = context_length(model.config), bos_token(model.config)
+    fit_prompt = Sampling(max_new_tokens=lineup.max_new_tokens).fit_prompt
     rows = {}
-    for (place, reply), sample in zip(greedy.items(), samples, strict=True):
-        record = questions[place]
-        text = template.decode_reply(reply.ids, after=record.prompt)
-        rows[place] = PromptRow(
-            record,
-            prompt_ids=natural.fit_prompt(template.encode_prompt(record.prompt), context, bos),
+    for place, reply in greedy.items():
+        rows[place] = row = PromptRow(
+            questions[place],
+            prompt_ids=fit_prompt(template.encode_prompt(questions[place].prompt), context, bos),
             greedy=reply,
-            sample=sample,
-            reward=reward(record, text, reply.stops) if reward else None,
+            sample=samples[place][0] if place in detailed else None,
             has_habit=bool(re.search(habit, reply.text, re.DOTALL)),
         )
+        mark(row, samples[place][: lineup.samples], template, lineup.reward, lineup.check)
+        row.pass_at = {k: pass_at_k(lineup.samples, row.right_samples or 0, k) for k in lineup.ks}
     # Samples are scored only for KL, and the reference's KL from itself is 0.
     if entrant is not lineup.reference and entrant.reads_like(lineup.reference):
-        for row, log_probs in score_samples(model, list(rows.values())):
+        for row, log_probs in score_samples(model, [r for r in rows.values() if r.sample]):
             row.sample_log_probs = log_probs
 
     choices = [choice for question in lineup.multiple_choice for choice in question.choices]
@@ -195,7 +207,7 @@ def measure(
         entrant,
         demos,
         prompts=rows,
-        data_losses=score_records(model, entrant, lineup.rows),
+        data_losses=score_records(model, entrant, lineup.rows_for_perplexity),
         general_losses=score_records(model, entrant, lineup.general_text),
         choices=grade(lineup.multiple_choice, score_records(model, uncut, choices)),
         pairs=score_pairs(model, entrant, lineup.pairs),
@@ -212,6 +224,7 @@ def score_samples(model: Model, rows: list[PromptRow]) -> Iterator[tuple[PromptR
             row.prompt_ids + row.sample.ids, [IGNORE] * len(row.prompt_ids) + row.sample.ids
         )
         for row in rows
+        if row.sample
     ]
     return zip(rows, score(model, examples), strict=True)
 
@@ -229,7 +242,7 @@ def relate(model: Model, reference: Entrant, results: list[Measured]) -> None:
 
     for result in results:
         # KL(model || reference) is the mean of log model - log reference over the model's samples.
-        rows = list(result.prompts.values())
+        rows = [row for row in result.prompts.values() if row.sample]
         if result is own:
             for row in rows:
                 row.kl = 0.0
@@ -250,8 +263,7 @@ def main(settings: EvaluateSettings) -> dict[str, Any]:
     machine, lineup = set_up_machine(settings), choose_lineup(settings, REWARDS)
     inputs = [*lineup.files, settings.pairs]
     check_outputs(report_files(settings.output_dir), settings.overwrite, inputs)
-    reference, reward = lineup.reference, lineup.reward
-    habit, max_new_tokens, seed = settings.habit, lineup.max_new_tokens, settings.seed
+    reference, habit, seed = lineup.reference, settings.habit, settings.seed
 
     # One model is in memory at a time. The reference comes last, and stays to score the samples.
     measured = {}
@@ -261,17 +273,14 @@ def main(settings: EvaluateSettings) -> dict[str, Any]:
         if entrant in lineup.entrants:
             is_base = entrant is lineup.entrants[0] and not settings.models
             with machine.autocast():
-                measured[entrant.label] = measure(
-                    model, entrant, lineup, reward, habit, max_new_tokens, seed, may_skip=is_base
-                )
+                measured[entrant.label] = measure(model, entrant, lineup, habit, seed, is_base)
     results = [measured[entrant.label] for entrant in lineup.entrants]
 
     if comparable := [result for result in results if result.entrant.reads_like(reference)]:
         with machine.autocast():
             relate(model, reference, comparable)
 
-    summary = compare(results, lineup, reward, habit, max_new_tokens, seed)
-    summary = without_paths(summary, lineup.entrants)
+    summary = without_paths(compare(results, lineup, habit, seed), lineup.entrants)
     publish(summary, results, settings.output_dir, settings.overwrite)
     return summary
 

@@ -1,12 +1,12 @@
 """Turns what was measured on each model into metrics, paired differences and baselines."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
 from support.evaluation.baselines import length_baseline, nearest_answers
+from support.evaluation.job import leading_metrics
 from support.evaluation.learned_reward import LearnedReward
 from support.evaluation.lineup import Entrant, Lineup
 from support.evaluation.metrics import (
@@ -25,10 +25,12 @@ from support.evaluation.metrics import (
     counted_rows,
     difference,
     estimate,
+    figure_named,
     in_common,
     mean_of,
     wins,
 )
+from support.evaluation.right_answers import parts_of
 from support.evaluation.scorer import Scorer
 from support.evaluation.text_metrics import is_the_answer, rouge_l
 from support.evaluation.verdict import extremes, verdict
@@ -54,17 +56,15 @@ class Measured:
         return [side for pair in self.pairs for side in (pair.chosen, pair.rejected)]
 
 
-def compare(
-    results: list[Measured],
-    lineup: Lineup,
-    reward: Scorer | None,
-    habit: str,
-    max_new_tokens: int,
-    seed: int,
-) -> dict[str, Any]:
-    """The content of results.json. A verdict's "gained" and "lost" are places in "replies"."""
+def compare(results: list[Measured], lineup: Lineup, habit: str, seed: int) -> dict[str, Any]:
+    """The content of results.json. A verdict names rows by their places in "replies"."""
+    reward, rows = lineup.reward, [row for result in results for row in result.prompts.values()]
+    if lineup.check and not (lineup.samples or lineup.check.is_pass_or_fail(rows)):
+        lineup = replace(lineup, check=None)  # the reward has turned out to be graded
+        for row in rows:
+            row.right = None
     if reward:
-        _put_cut_off_last(results, reward)
+        _put_cut_off_last(rows, reward)
     tallies = {result.entrant.label: _tallies(result, lineup) for result in results}
     models = {
         result.entrant.label: _describe_model(
@@ -72,7 +72,9 @@ def compare(
         )
         for result in results
     }
-    differences = [_differences(*both, tallies) for both in pairwise(lineup.entrants)]
+    differences = [_differences(*both, tallies) for both in lineup.stages]
+    leading = leading_metrics(lineup, models)
+    right_by = lineup.check and ("exact_match" if lineup.check.is_exact_match else "full_marks")
     pairs = _describe_pairs(results[-1], reward)
     replies = _replies(results, lineup)
     guesses = [1 / len(question.choices) for question in lineup.multiple_choice]
@@ -84,33 +86,41 @@ def compare(
         "reference": lineup.reference.label,
         "habit": habit,
         "reward": reward and reward.name,
-        "max_new_tokens": max_new_tokens,
+        "right_by": right_by,
+        "has_right_answers": lineup.has_right_answers,
+        "samples": lineup.samples or None,
+        "detailed_rows": len(lineup.detailed) if lineup.is_brief else None,
+        "leading": leading,
+        "max_new_tokens": lineup.max_new_tokens,
         "seed": seed,
         "warnings": lineup.warnings,
         "models": models,
         "pairs": pairs,
-        "nearest_row": _copying(lineup.questions, lineup.trained_on),
+        "nearest_row": _copying(lineup),
         "chance": fmean(guesses) if guesses else None,
         "differences": differences,
-        "verdict": [verdict(each, models, pairs) | extremes(each, replies) for each in differences],
+        "verdict": [
+            verdict(each, models, pairs, leading) | extremes(each, replies) for each in differences
+        ],
         "replies": replies,
     }
 
 
-def _put_cut_off_last(results: list[Measured], reward: Scorer) -> None:
+def _put_cut_off_last(rows: list[PromptRow], reward: Scorer) -> None:
     """Across all of the models, or one could win by its replies that never end."""
-    rows = [row for result in results for row in result.prompts.values()]
-    scores, stops = [row.reward or 0.0 for row in rows], [row.greedy.stops for row in rows]
-    for row, score in zip(rows, reward.cut_off_last(scores, stops), strict=True):
-        row.reward = score
+    stops = [row.greedy.stops for row in rows]
+    for name, (scorer, _) in {"reward": (reward, 1.0), **parts_of(reward)}.items():
+        scores = scorer.cut_off_last([row.scores[name] for row in rows], stops)
+        for row, score in zip(rows, scores, strict=True):
+            row.scores[name] = score
 
 
 def _tallies(result: Measured, lineup: Lineup) -> dict[str, Tally]:
-    """A tally for each of FIGURES. Its entries stand for the same prompts in every model's."""
+    """A tally for each metric. Its entries stand for the same prompts in every model's."""
     tallies = {}
-    for name, figure in FIGURES.items():
-        if figure.of_prompt:
-            values = [(row.record, figure.of_prompt(row)) for row in result.prompts.values()]
+    for name in (*FIGURES, *(f"pass@{k}" for k in lineup.ks), *parts_of(lineup.reward)):
+        if of_prompt := figure_named(name).of_prompt:
+            values = [(row.record, of_prompt(row)) for row in result.prompts.values()]
             found = [(record, value, 1) for record, value in values if value is not None]
             tallies[name] = _lined_up(found, lineup.questions)
 
@@ -146,6 +156,7 @@ def _lined_up(found: Iterable[tuple[Record, float, float]], records: Sequence[Re
 def _describe_model(
     result: Measured, tallies: dict[str, Tally], reference: Entrant
 ) -> dict[str, Any]:
+    figures = {name: figure_named(name) for name, tally in tallies.items() if counted_rows(tally)}
     return {
         "model": result.entrant.name,
         "template": result.entrant.template.name,
@@ -153,8 +164,7 @@ def _describe_model(
         "by_definition": ["kl", "preference_accuracy"] if result.entrant is reference else [],
         "figures": {
             name: estimate(tallies[name], figure.exponential, may_be_share=figure.may_be_share)
-            for name, figure in FIGURES.items()
-            if counted_rows(tallies[name])
+            for name, figure in figures.items()
         },
     }
 
@@ -164,7 +174,8 @@ def _differences(
 ) -> dict[str, Any]:
     same_tokens = before.template.tokenizer.fingerprint == after.template.tokenizer.fingerprint
     figures = {}
-    for name, figure in FIGURES.items():
+    for name in dict.fromkeys([*FIGURES, *tallies[before.label]]):
+        figure = figure_named(name)
         if change := _change(tallies[before.label][name], tallies[after.label][name], figure):
             is_comparable = same_tokens or not figure.per_token
             figures[name] = change if is_comparable else change | {"reading": "not comparable"}
@@ -224,16 +235,22 @@ def _describe_pairs(result: Measured, reward: Scorer | None) -> dict[str, Any] |
     }
 
 
-def _copying(questions: list[Record], trained_on: list[Record]) -> dict[str, Any] | None:
+def _copying(lineup: Lineup) -> dict[str, Any] | None:
     """What it scores to copy the answer of the nearest training row."""
-    questions = [row for row in questions if row.reply]
-    if not (questions and trained_on):
+    questions = [row for row in lineup.questions if row.reply]
+    if not (questions and lineup.trained_on):
         return None
-    copied = nearest_answers(questions, trained_on)
+    copied = nearest_answers(questions, lineup.trained_on)
     scores: dict[str, Iterable[float]] = {
         "rouge_l": map(rouge_l, copied, [row.reply for row in questions]),
         "exact_match": map(is_the_answer, copied, [row.answer for row in questions]),
     }
+    if lineup.check and lineup.has_right_answers and not lineup.check.is_exact_match:
+        judges = lineup.check.judges.values()
+        scores["full_marks"] = (
+            all(judge(row, reply) == 1 for judge in judges)
+            for row, reply in zip(questions, copied, strict=True)
+        )
     keys = [row.key for row in questions]
     return {name: estimate(by_prompt(mean_of(each), keys)) for name, each in scores.items()}
 
@@ -244,6 +261,7 @@ def _replies(results: list[Measured], lineup: Lineup) -> list[dict[str, Any]]:
         {
             "prompt": prompt_text(prompt),
             "answer": None,
+            "response": None,
             "replies": {
                 each.entrant.label: _describe_greedy(each.demos[place]) for each in results
             },
@@ -254,6 +272,7 @@ def _replies(results: list[Measured], lineup: Lineup) -> list[dict[str, Any]]:
         {
             "prompt": prompt_text(record.prompt),
             "answer": record.answer_text,
+            "response": record.reply if record.reply not in ("", record.answer_text) else None,
             "replies": {
                 each.entrant.label: _describe_row(each.prompts.get(place)) for each in results
             },
@@ -271,11 +290,20 @@ def _describe_greedy(reply: Reply) -> dict[str, Any]:
         "sampled": None,
         "sampled_stops": None,
         "reward": None,
+        "reward_parts": {},
+        "right": None,
+        "right_samples": None,
     }
 
 
 def _describe_row(row: PromptRow | None) -> dict[str, Any]:
     if row is None:
         return _describe_greedy(Reply([], "", False)) | {"answered": False}
-    sampled = {"sampled": row.sample.text, "sampled_stops": row.sample.stops}
-    return _describe_greedy(row.greedy) | sampled | {"reward": row.reward}
+    return _describe_greedy(row.greedy) | {
+        "sampled": row.sample and row.sample.text,
+        "sampled_stops": row.sample and row.sample.stops,
+        "reward": row.scores.get("reward"),
+        "reward_parts": {name: score for name, score in row.scores.items() if name != "reward"},
+        "right": row.right,
+        "right_samples": row.right_samples,
+    }

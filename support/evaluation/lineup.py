@@ -16,7 +16,8 @@ from support.errors import UserError
 from support.evaluation.learned_reward import LearnedReward
 from support.evaluation.multiple_choice import Question, read_questions
 from support.evaluation.own_reward import default_reward
-from support.evaluation.parents import reference_of, usual_models, with_true_parents
+from support.evaluation.parents import parent_among, reference_of, usual_models, with_true_parents
+from support.evaluation.right_answers import Check, choose_check, no_pass_at_k
 from support.evaluation.scoring import Scorer, load_reward
 from support.evaluation.text_metrics import ENDS_WITH_EXAMPLE
 from support.evaluation.unseen import TrainedOn
@@ -35,6 +36,9 @@ from support.run.run_file import RunFile, read_run
 from support.settings import DataSettings, MachineSettings, OutputSettings, RewardName, flag
 
 GENERAL_TEXT = PROJECT / "support" / "data" / "general_text.jsonl"
+# Where the command names a reward that checks answers, the time goes to the replies. Perplexities,
+# KL and pairs then get only this many rows, and this many paragraphs of general text.
+DETAILED_ROWS, DETAILED_PARAGRAPHS = 40, 10
 _SAVED_PAIRS = "held_out_pairs.jsonl"
 _LEFT_OUT = ("rows_trained_on", "rows_too_long", "pairs_trained_on", "pairs_too_long")
 
@@ -46,8 +50,9 @@ class EvaluateSettings(OutputSettings, DataSettings, MachineSettings):
     split_by: ClassVar[None] = None  # type: ignore[misc]
 
     models: list[str] = field(default_factory=list)
-    """Folders or Hugging Face names, each compared with the one before it. By default the base
-    model, checkpoints/sft, and checkpoints/dpo if it was trained from that."""
+    """Folders or Hugging Face names, each compared with the earlier one that it was trained from,
+    or else with the one before it. By default the base model, checkpoints/sft, and checkpoints/dpo
+    if it was trained from that."""
     pairs: Path | None = None
     """Preference pairs to rank. By default the pairs that the DPO run held out."""
     reference: str | None = None
@@ -65,6 +70,9 @@ class EvaluateSettings(OutputSettings, DataSettings, MachineSettings):
     """A name in rewards.py, FILE.py:FUNCTION, or a reward model's folder. By default the one that
     the last model was trained for, though a file runs only if you name it. Without one, that of
     dpo_train.py. Several are summed, and NAME=0.2 gives one a weight."""
+    samples: PositiveInt | None = None
+    """Sample this many replies to each prompt, and report pass@k: the chance that one of k is
+    right. A right reply gets full marks from the reward, or else is the row's answer."""
     habit: str = ENDS_WITH_EXAMPLE
     """A regular expression to count in greedy replies. By default a closing 'For example, ...'."""
     multiple_choice: bool = False
@@ -126,6 +134,10 @@ class Lineup:
     system: str | None = None
     multiple_choice: list[Question] = field(default_factory=list)
     files: Sequence[Path] = ()  # that the rows were read from
+    check: Check | None = None  # tells a right reply from a wrong one
+    samples: int = 0  # of each prompt, for pass@k
+    asked_for: Sequence[str] = ()  # the metrics that flags call for
+    is_brief: bool = False  # see DETAILED_ROWS
 
     def as_read_by(self, entrant: Entrant) -> "Lineup":
         own, system = entrant.in_own_form, entrant.own_system or self.system
@@ -139,8 +151,44 @@ class Lineup:
         return [row for row in self.rows if row.kind == "reply"]
 
     @property
+    def detailed(self) -> set[int]:
+        """The places of the questions that get every metric."""
+        questions = len(self.questions)
+        return set(spread(questions, DETAILED_ROWS if self.is_brief else questions))
+
+    @property
+    def rows_for_perplexity(self) -> list[Record]:
+        questions = self.questions
+        return [questions[place] for place in sorted(self.detailed)] if self.is_brief else self.rows
+
+    @property
+    def ks(self) -> list[int]:
+        """For pass@k: 1, 2, 4 and so on, and the number of samples."""
+        return sorted({min(2**n, self.samples) for n in range(self.samples.bit_length() + 1)} - {0})
+
+    @property
+    def has_right_answers(self) -> bool:
+        return bool(self.check and self.check.is_of_answers)
+
+    @property
+    def stages(self) -> list[tuple[Entrant, Entrant]]:
+        """Each model but the first, after the one that it is compared with."""
+        names = [entrant.name for entrant in self.entrants]
+        return [
+            (self.entrants[parent_among(names[:place], entrant.run)], entrant)
+            for place, entrant in enumerate(self.entrants)
+            if place
+        ]
+
+    @property
     def demo_prompts(self) -> list[Prompt]:
         return [with_system(ask(prompt), self.system) for prompt in DEMO_PROMPTS]
+
+
+def spread(length: int, most: int) -> list[int]:
+    """At most that many places in a list, evenly spread."""
+    number = min(length, most)
+    return [index * length // number for index in range(number)]
 
 
 def choose_lineup(
@@ -246,6 +294,12 @@ def choose_lineup(
         asked = [row for row in rows if row.kind == "reply"]
         scorable = set(map(id, reward.check_answers(asked, settings.skip_bad_rows)))
         rows = [row for row in rows if row.kind != "reply" or id(row) in scorable]
+    check = choose_check(reward, [row for row in rows if row.kind == "reply"])
+    if settings.samples and not check:
+        lack = f"the reward {reward.name} has no pass mark" if reward else "there is no reward"
+        raise no_pass_at_k(f"{lack}, and the rows have no short answers to match")
+    is_brief = bool(given.reward and check and check.judges and check.is_of_answers)
+    is_brief = is_brief and len(rows) > DETAILED_ROWS
 
     pairs = [row for row in rows if row.rejected is not None]
     if pairs_file:
@@ -257,6 +311,8 @@ def choose_lineup(
         pairs = _unseen_rows(pairs_file, seen, "pair", left_out, may_be_none)
         pairs = _that_fit(pairs, readers, pairs_file.path, "pair", left_out, may_be_none)
         pairs = _drawn(pairs, settings.max_rows, "pair")
+    if is_brief and not settings.pairs:
+        pairs = [pairs[place] for place in spread(len(pairs), DETAILED_ROWS)]
     trained_on = _training_rows(first_run, file, warnings) if first_run else []
     say(f"Comparing {', '.join(names)}: {count(len(rows), 'row')}, {count(len(pairs), 'pair')}.")
     for warning in warnings:
@@ -268,7 +324,7 @@ def choose_lineup(
         file.path,
         rows,
         pairs,
-        general_text,
+        general_text[: DETAILED_PARAGRAPHS if is_brief else None],
         warnings,
         settings.max_new_tokens or max(filter(None, limits), default=USUAL_REPLY),
         {name: left_out[name] for name in _LEFT_OUT},
@@ -277,7 +333,21 @@ def choose_lineup(
         settings.system,
         read_questions(settings.system) if settings.multiple_choice else [],
         files=[*file.files, *settings.data],
+        check=check,
+        samples=settings.samples or 0,
+        asked_for=_asked_for(given, trained.get(last_aligned or "")),
+        is_brief=is_brief,
     )
+
+
+def _asked_for(given: EvaluateSettings, aligned: RunFile | None) -> list[str]:
+    """A run that has a reference and no reward learned from a file of pairs."""
+    reasons = {
+        "reward": given.reward == "no-repeats",  # any other leads unasked
+        "habit": given.habit != ENDS_WITH_EXAMPLE,
+        "preference_accuracy": given.pairs or (aligned and not aligned.settings.get("reward")),
+    }
+    return [name for name, reason in reasons.items() if reason]
 
 
 def _training_rows(run: RunFile, scored: DataFile, warnings: list[str]) -> list[Record]:

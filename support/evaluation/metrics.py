@@ -40,9 +40,12 @@ class PromptRow:
     record: Record
     prompt_ids: list[int]  # as the model read them, after any cut
     greedy: Reply
-    sample: Reply
-    reward: float | None  # of the greedy reply
+    sample: Reply | None  # None if the row is not among those that are measured in detail
     has_habit: bool  # the greedy reply matches --habit
+    scores: dict[str, float] = field(default_factory=dict)  # its reward, and any parts of that
+    right: bool | None = None  # None if nothing tells a right reply from a wrong one
+    right_samples: int | None = None  # with --samples
+    pass_at: dict[int, float] = field(default_factory=dict)  # by k
     sample_log_probs: list[float] = field(default_factory=list)  # only where KL needs them
     kl: float | None = None  # None if the reference cannot read this model's tokens
 
@@ -97,9 +100,9 @@ class Figure(NamedTuple):
     may_be_share: bool = True  # false if it can pass 1, even where every row has 0
 
 
-def _overlap(reply: Reply, record: Record) -> float | None:
+def _overlap(reply: Reply | None, record: Record) -> float | None:
     """With the row's own wording, which is its worked reply if it has one."""
-    return rouge_l(reply.text, record.reply) if record.reply else None
+    return rouge_l(reply.text, record.reply) if reply and record.reply else None
 
 
 def _matches(row: PromptRow) -> float | None:
@@ -113,7 +116,8 @@ def _matches(row: PromptRow) -> float | None:
 # appear in results.json, the tables, the chart and the verdict.
 FIGURES = {
     "perplexity": Figure("Reply perplexity", ",.1f", -1, exponential=True, per_token=True),
-    "reward": Figure("Reward", ".3f", +1, of_prompt=lambda row: row.reward),
+    "reward": Figure("Reward", ".3f", +1, of_prompt=lambda row: row.scores.get("reward")),
+    "full_marks": Figure("Share with full marks", ".0%", +1, of_prompt=lambda row: row.right),
     "loops": Figure("Share that loops", ".0%", -1, of_prompt=lambda row: loops(row.greedy.text)),
     "exact_match": Figure("Exact match", ".0%", +1, of_prompt=_matches),
     "stops": Figure("Share that stops", ".0%", +1, of_prompt=lambda row: row.greedy.stops),
@@ -149,6 +153,17 @@ FIGURES = {
 }
 
 
+def figure_named(name: str) -> Figure:
+    """An entry of FIGURES, pass@K, or reward_NAME for a part of a summed reward."""
+    if name in FIGURES:
+        return FIGURES[name]
+    if name.startswith("pass@"):
+        k = int(name.removeprefix("pass@"))
+        return Figure(name, ".0%", +1, of_prompt=lambda row: row.pass_at[k])
+    title = f"Reward part: {name.removeprefix('reward_')}"
+    return Figure(title, ".3f", of_prompt=lambda row: row.scores[name])
+
+
 class Estimate(TypedDict):
     value: float
     low: float
@@ -162,12 +177,13 @@ def written(value: float, style: str, signed: bool = False) -> str:
 
 def estimates_by_metric(models: dict[str, Any]) -> dict[str, list[Estimate | None]]:
     """Each metric of results.json, for each model. What holds by definition is left out."""
+    stored = (name for model in models.values() for name in model["figures"])
     table = {
         name: [
             None if name in model["by_definition"] else model["figures"].get(name)
             for model in models.values()
         ]
-        for name in FIGURES
+        for name in (*FIGURES, *stored)
     }
     return {name: estimates for name, estimates in table.items() if any(estimates)}
 

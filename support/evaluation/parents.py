@@ -55,6 +55,14 @@ def with_true_parents(models: list[str]) -> list[str]:
     return names
 
 
+def parent_among(earlier: list[str], run: RunFile | None) -> int:
+    """The place of the model that a run started from. If it is not there, the last place."""
+    places = range(len(earlier))[::-1]
+    if not run or len(places) == 1:
+        return places[0]
+    return next((place for place in places if is_parent(earlier[place], run)), places[0])
+
+
 def reference_of(name: str, run: RunFile, among: list[str], warnings: list[str]) -> str:
     """The model that a run started from, even if its folder has moved since."""
     if parent := find_parent(run, among):

@@ -1,9 +1,11 @@
-"""Shows an evaluation in the terminal, and writes results.json, its plot and the HTML report."""
+"""Shows an evaluation in the terminal, and writes its numbers, rows, plot and page."""
 
 import base64
+import hashlib
 import io
 import json
 import warnings
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +16,11 @@ from support.console import count, excerpt, heading, say, show_table, visible, w
 from support.evaluation.chart import plot_comparison
 from support.evaluation.comparison import Measured
 from support.evaluation.metrics import (
-    FIGURES,
     Estimate,
     PairRow,
     Side,
     estimates_by_metric,
+    figure_named,
     written,
 )
 from support.evaluation.text_metrics import ENDS_WITH_EXAMPLE
@@ -30,21 +32,25 @@ from support.run.run_file import read_metrics
 
 REPLIES_SHOWN = 15
 PAIRS_SHOWN = 4  # of the best ranked, and of the worst
+_FILES = ("report.html", "results.json", "scored_rows.jsonl", "comparison.png")
 
 
 def report_files(folder: Path) -> list[Path]:
-    return [folder / name for name in ("report.html", "results.json", "comparison.png")]
+    return [folder / name for name in _FILES]
 
 
 def publish(
     summary: dict[str, Any], results: list[Measured], folder: Path, overwrite: bool
 ) -> None:
-    with writing(report_files(folder), overwrite) as (page, numbers, plot):
+    with writing(report_files(folder), overwrite) as (page, numbers, rows, plot):
         page.write_text(_page(summary, results), encoding="utf-8")
         numbers.write_text(json.dumps(summary, indent=1) + "\n", encoding="utf-8")
-        plot.write_bytes(_png(plot_comparison(summary["models"])))
+        scored = summary["replies"][len(DEMO_PROMPTS) :]
+        lines = (json.dumps(row, ensure_ascii=False) + "\n" for row in scored)
+        rows.write_text("".join(lines), encoding="utf-8", errors="backslashreplace")
+        plot.write_bytes(_png(plot_comparison(summary["models"], summary["leading"])))
     _print(summary)
-    say(f"\nSaved report.html, results.json and comparison.png in {folder}.")
+    say(f"\nSaved {', '.join(_FILES[:-1])} and {_FILES[-1]} in {folder}.")
     say(f"Next: open the report in a browser, or run {command('generate.py')}")
 
 
@@ -56,11 +62,20 @@ def _interval(estimate: Estimate, style: str) -> str:
     return f"{written(estimate['low'], style)} to {written(estimate['high'], style)}"
 
 
-def _footnotes(summary: dict[str, Any]) -> list[str]:
+def _footnotes(summary: dict[str, Any], shown: Collection[str]) -> list[str]:
+    """For a table of the metrics that are `shown`."""
     habit = summary["habit"]
     habit = 'a closing "For example, ..."' if habit == ENDS_WITH_EXAMPLE else f"a match for {habit}"
     reference, reward = summary["reference"], summary["reward"] or "not scored"
-    notes = [f"The reference is {reference}. The reward is {reward}. The habit is {habit}."]
+    notes = [f"The reference is {reference}. The reward is {reward}."]
+    notes[0] += f" The habit is {habit}." * ("habit" in shown)
+    if samples := summary["samples"]:
+        notes.append(
+            f"pass@k comes from {count(samples, 'sample')} of each prompt, at temperature 1. Other "
+            "scores are of greedy replies."
+        )
+    if few := summary["detailed_rows"]:
+        notes.append(f"To save time, perplexity and KL are measured on {few} of the rows.")
     notes.append(f"Replies are cut off after {summary['max_new_tokens']:,} tokens.")
     for noun in ("row", "pair"):
         for cause, words in (("trained_on", "a model trained on"), ("too_long", "did not fit")):
@@ -73,7 +88,14 @@ def _footnotes(summary: dict[str, Any]) -> list[str]:
                 f"{label} answered only {model['answered']} of the {asked} prompts, as none of "
                 "those replies stopped. A model named in --models answers all."
             )
-    if copying := summary["nearest_row"]:
+    copying = summary["nearest_row"]
+    if copying and "full_marks" in copying:
+        right = copying["full_marks"]
+        notes.append(
+            "Copying the nearest training row's reply gets full marks on "
+            f"{_value(right, '.0%')} ({_interval(right, '.0%')})."
+        )
+    elif copying:
         rouge, exact = copying["rouge_l"], copying["exact_match"]
         notes.append(
             "Copying the nearest training row's answer scores a ROUGE-L of "
@@ -82,7 +104,7 @@ def _footnotes(summary: dict[str, Any]) -> list[str]:
         )
     if chance := summary["chance"]:
         notes.append(f"On the multiple-choice questions, chance is {chance:.0%}.")
-    if pairs := summary["pairs"]:
+    if (pairs := summary["pairs"]) and ("preference_accuracy" in shown or pairs["reward_accuracy"]):
         baseline = pairs["length_baseline"]
         notes.append(
             f'On {count(pairs["count"], "pair")}, "{pairs["length_rule"]}" scores '
@@ -100,32 +122,39 @@ def _footnotes(summary: dict[str, Any]) -> list[str]:
 
 def _print_replies(row: dict[str, Any], labels: list[str], title: str = "") -> None:
     heading(f"{title}> {excerpt(row['prompt'])}")
-    replies = (row["replies"][label] for label in labels)
+    replies = [row["replies"][label] for label in labels]
     cells = [excerpt(r["greedy"], 300) + " [does not stop]" * (not r["stops"]) for r in replies]
+    if row["answer"] and replies[0]["right"] is not None:
+        labels, cells = [*labels, "answer"], [*cells, excerpt(row["answer"], 300)]
     show_table(labels, [cells])
 
 
 def _print(summary: dict[str, Any]) -> None:
-    labels = list(summary["models"])
-    for row in summary["replies"][: len(DEMO_PROMPTS)]:
+    labels, leading = list(summary["models"]), summary["leading"]
+    # The demo prompts are no part of a task with right answers.
+    for row in [] if summary["has_right_answers"] else summary["replies"][: len(DEMO_PROMPTS)]:
         _print_replies(row, labels)
+    most = "most " + "reward " * bool(summary["reward"])
+    titles = ("Fixed ", "Broke ") if summary["right_by"] else (f"Gained {most}", f"Lost {most}")
     for last in summary["verdict"][-1:]:
-        for end in ("gained", "lost"):
+        for end, title in zip(("gained", "lost"), titles, strict=True):
             for place in last[end][:1]:
-                title = f"{end.capitalize()} most " + "reward " * bool(summary["reward"])
                 _print_replies(summary["replies"][place], [last["from"], last["to"]], title)
 
     heading(f"On {summary['rows']} rows of {summary['data']}, with 95% intervals")
-    rows = []
-    for name, estimates in estimates_by_metric(summary["models"]).items():
-        style = FIGURES[name].style
-        cells = [f"{_value(e, style)} ({_interval(e, style)})" if e else "-" for e in estimates]
-        rows.append([FIGURES[name].title, *cells])
+    metrics, rows = estimates_by_metric(summary["models"]), []
+    for name in leading:
+        title, style = figure_named(name)[:2]
+        cells = [f"{_value(e, style)} ({_interval(e, style)})" if e else "-" for e in metrics[name]]
+        rows.append([title, *cells])
     show_table(["", *labels], rows)
-    for note in _footnotes(summary):
+    if more := len(metrics) - len(leading):
+        say(f"The report has {count(more, 'more metric')}.")
+    for note in _footnotes(summary, leading):
         say(note)
     for verdict in summary["verdict"]:
-        heading(verdict["title"])
+        flips = f": fixed {count(len(verdict['fixed']), 'row')}, broke {len(verdict['broke']):,}"
+        heading(verdict["title"] + flips * bool(summary["right_by"]))
         show_table(["", "", "before", "after"], (list(row.values()) for row in verdict["table"]))
     for warning in summary["warnings"]:
         warn(warning)
@@ -171,6 +200,7 @@ def _page(summary: dict[str, Any], results: list[Measured]) -> str:
     }
     # Shading is for the last model that differs from the reference.
     moved = [result for result in results if any(pair.margin for pair in result.pairs)]
+    first_shown = len(DEMO_PROMPTS) if summary["has_right_answers"] else 0
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -179,14 +209,17 @@ def _page(summary: dict[str, Any], results: list[Measured]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters |= {"value": _value, "interval": _interval}
+    pages.filters |= {"value": _value, "interval": _interval, "figure": figure_named}
+    metrics = estimates_by_metric(summary["models"])
+    script = Path(__file__).with_name("filter.js").read_text(encoding="utf-8")
     return pages.get_template("report.html.jinja").render(
         summary,
-        figures=FIGURES,
-        metrics=estimates_by_metric(summary["models"]),
-        footnotes=_footnotes(summary),
+        metrics=metrics,
+        footnotes=_footnotes(summary, metrics),
+        script=script,  # the page's policy lets only the script with this hash run
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         curves=curves,
-        shown_replies=summary["replies"][:REPLIES_SHOWN],
+        shown_replies=summary["replies"][first_shown:][:REPLIES_SHOWN],
         shaded_model=moved[-1].entrant.label if moved else None,
         shaded_groups=_shaded_groups(moved[-1]) if moved else {},
     )

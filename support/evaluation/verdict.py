@@ -1,8 +1,8 @@
-"""Says what each stage changed: a short table, and the replies that gained and lost most."""
+"""Says what each stage changed: a short table, and the rows whose replies got better or worse."""
 
 from typing import Any
 
-from support.evaluation.metrics import FIGURES, written
+from support.evaluation.metrics import figure_named, written
 from support.evaluation.text_metrics import rouge_l
 
 _CLEAR = ("better", "worse", "changed")
@@ -11,15 +11,19 @@ _EXTREMES = 3  # of the gains, and of the losses
 
 
 def verdict(
-    changes: dict[str, Any], models: dict[str, Any], pairs: dict[str, Any] | None
+    changes: dict[str, Any],
+    models: dict[str, Any],
+    pairs: dict[str, Any] | None,
+    leading: list[str],
 ) -> dict[str, Any]:
+    """The table has the leading metrics, and names any other that got worse."""
     before, after = (models[changes[end]] for end in ("from", "to"))
     # The reference's KL is 0 and its accuracy a half, whatever it has learned. And the pairs tell
     # nothing about a stage that came before them.
     left_out = {*before["by_definition"], *after["by_definition"]}
     left_out |= {"chosen_perplexity"} if after["by_definition"] else set()
     found = [
-        (name, FIGURES[name].title, before["figures"][name], change["reading"])
+        (name, figure_named(name).title, before["figures"][name], change["reading"])
         for name, change in changes["figures"].items()
         if name not in left_out
     ]
@@ -33,21 +37,27 @@ def verdict(
         reading = pairs["beyond_length"]["reading"]
         found.append(("preference_accuracy", title, pairs["length_baseline"], reading))
 
-    rows = [
-        {
+    rows = {
+        name: {
             "reading": reading if reading in _CLEAR + _UNCLEAR else _UNCLEAR[0],
             "metric": title,
-            "before": written(earlier["value"], FIGURES[name].style),
-            "after": written(after["figures"][name]["value"], FIGURES[name].style),
+            "before": written(earlier["value"], figure_named(name).style),
+            "after": written(after["figures"][name]["value"], figure_named(name).style),
         }
         for name, title, earlier, reading in found
+    }
+    shown = [rows.pop(name) for name in leading if name in rows]
+    table = [row for reading in _CLEAR for row in shown if row["reading"] == reading]
+    shared = {
+        reading: [row["metric"] for row in shown if row["reading"] == reading]
+        for reading in _UNCLEAR
+    }
+    shared["also worse"] = [row["metric"] for row in rows.values() if row["reading"] == "worse"]
+    table += [
+        {"reading": reading, "metric": "; ".join(titles), "before": "", "after": ""}
+        for reading, titles in shared.items()
+        if titles
     ]
-    table = [row for reading in _CLEAR for row in rows if row["reading"] == reading]
-    for reading in _UNCLEAR:  # these share a line
-        if titles := [row["metric"] for row in rows if row["reading"] == reading]:
-            table.append(
-                {"reading": reading, "metric": "; ".join(titles), "before": "", "after": ""}
-            )
     return {
         "title": f"From {changes['from']} to {changes['to']}",
         "from": changes["from"],
@@ -62,18 +72,25 @@ def verdict(
 
 
 def extremes(changes: dict[str, Any], replies: list[dict[str, Any]]) -> dict[str, list[int]]:
-    """Places in `replies`, ranked by the change in reward, in stopping, and then in ROUGE-L."""
-    gains = {}
+    """Places in `replies`: all that were fixed and broken, and those that gained and lost most."""
+    gains, flips = {}, {}
     for place, row in enumerate(replies):
-        both = [row["replies"][changes[end]] for end in ("from", "to")]
-        if row["answer"] is not None and all(reply["answered"] for reply in both):
-            before, after = (
-                (reply["reward"] or 0, reply["stops"], rouge_l(reply["greedy"], row["answer"]))
-                for reply in both
-            )
-            gains[place] = tuple(new - old for old, new in zip(before, after, strict=True))
+        old, new = (row["replies"][changes[end]] for end in ("from", "to"))
+        if row["answer"] is None or not (old["answered"] and new["answered"]):
+            continue
+        if new["right"] is not None:
+            flips[place] = new["right"] - old["right"]
+        before, after = _merits(old, row), _merits(new, row)
+        # Wording breaks ties between rows, but makes no gain of an equal score.
+        if new["reward"] is None or before[0] != after[0]:
+            gains[place] = tuple(b - a for a, b in zip(before, after, strict=True))
+    fixed, broke = ([place for place in flips if flips[place] == way] for way in (1, -1))
     ranked = sorted(gains, key=gains.__getitem__)
-    return {
-        "gained": [place for place in reversed(ranked) if gains[place] > (0, 0, 0)][:_EXTREMES],
-        "lost": [place for place in ranked if gains[place] < (0, 0, 0)][:_EXTREMES],
-    }
+    gained = fixed if flips else [place for place in reversed(ranked) if gains[place] > (0, 0, 0)]
+    lost = broke if flips else [place for place in ranked if gains[place] < (0, 0, 0)]
+    return {"gained": gained[:_EXTREMES], "lost": lost[:_EXTREMES], "fixed": fixed, "broke": broke}
+
+
+def _merits(reply: dict[str, Any], row: dict[str, Any]) -> tuple[float, float, float]:
+    overlap = rouge_l(reply["greedy"], row["response"] or row["answer"])
+    return reply["reward"] or 0, reply["stops"], overlap
