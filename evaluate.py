@@ -171,6 +171,8 @@ def pass_at_k(samples: int, right: int, k: int) -> float:
     Of all ways to pick k of the samples, count those that pick only wrong ones. Unlike
     1 - (1 - right / samples) ** k, this is unbiased (Chen et al. 2021, equation 1).
     """
+    if not (0 <= right <= samples and 1 <= k <= samples):
+        raise ValueError(f"{right} right of {samples} samples give no pass@{k}.")
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
@@ -194,7 +196,8 @@ def measure(
             sample=samples[place][0] if place in detailed else None,
             has_habit=bool(re.search(habit, reply.text, re.DOTALL)),
         )
-        mark(row, samples[place][: lineup.samples], template, lineup.reward, lineup.check)
+        if lineup.reward:
+            mark(row, samples[place][: lineup.samples], template, lineup.reward, lineup.check)
         row.pass_at = {k: pass_at_k(lineup.samples, row.right_samples or 0, k) for k in lineup.ks}
     # Samples are scored only for KL, and the reference's KL from itself is 0.
     if entrant is not lineup.reference and entrant.reads_like(lineup.reference):

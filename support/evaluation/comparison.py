@@ -74,7 +74,6 @@ def compare(results: list[Measured], lineup: Lineup, habit: str, seed: int) -> d
     }
     differences = [_differences(*both, tallies) for both in lineup.stages]
     leading = leading_metrics(lineup, models)
-    right_by = lineup.check and ("exact_match" if lineup.check.is_exact_match else "full_marks")
     pairs = _describe_pairs(results[-1], reward)
     replies = _replies(results, lineup)
     guesses = [1 / len(question.choices) for question in lineup.multiple_choice]
@@ -86,7 +85,7 @@ def compare(results: list[Measured], lineup: Lineup, habit: str, seed: int) -> d
         "reference": lineup.reference.label,
         "habit": habit,
         "reward": reward and reward.name,
-        "right_by": right_by,
+        "right_by": list(lineup.check.judges) if lineup.check else [],
         "has_right_answers": lineup.has_right_answers,
         "samples": lineup.samples or None,
         "detailed_rows": len(lineup.detailed) if lineup.is_brief else None,
@@ -123,6 +122,9 @@ def _tallies(result: Measured, lineup: Lineup) -> dict[str, Tally]:
             values = [(row.record, of_prompt(row)) for row in result.prompts.values()]
             found = [(record, value, 1) for record, value in values if value is not None]
             tallies[name] = _lined_up(found, lineup.questions)
+
+    if lineup.check and lineup.check.metric != "full_marks":  # it would say the same again
+        tallies["full_marks"] = _lined_up([], lineup.questions)
 
     tallies["perplexity"] = _lined_up(result.data_losses, lineup.rows)
     tallies["general_perplexity"] = _lined_up(result.general_losses, lineup.general_text)
@@ -245,7 +247,7 @@ def _copying(lineup: Lineup) -> dict[str, Any] | None:
         "rouge_l": map(rouge_l, copied, [row.reply for row in questions]),
         "exact_match": map(is_the_answer, copied, [row.answer for row in questions]),
     }
-    if lineup.check and lineup.has_right_answers and not lineup.check.is_exact_match:
+    if lineup.check and lineup.has_right_answers and lineup.check.metric == "full_marks":
         judges = lineup.check.judges.values()
         scores["full_marks"] = (
             all(judge(row, reply) == 1 for judge in judges)

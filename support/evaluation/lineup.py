@@ -36,9 +36,9 @@ from support.run.run_file import RunFile, read_run
 from support.settings import DataSettings, MachineSettings, OutputSettings, RewardName, flag
 
 GENERAL_TEXT = PROJECT / "support" / "data" / "general_text.jsonl"
-# Where the command names a reward that checks answers, the time goes to the replies. Perplexities,
-# KL and pairs then get only this many rows, and this many paragraphs of general text.
-DETAILED_ROWS, DETAILED_PARAGRAPHS = 40, 10
+# Where the command names a reward that checks answers, the time goes to the replies. Reply
+# perplexity, KL and sampled ROUGE-L then get only this many rows.
+DETAILED_ROWS = 40
 _SAVED_PAIRS = "held_out_pairs.jsonl"
 _LEFT_OUT = ("rows_trained_on", "rows_too_long", "pairs_trained_on", "pairs_too_long")
 
@@ -72,7 +72,7 @@ class EvaluateSettings(OutputSettings, DataSettings, MachineSettings):
     dpo_train.py. Several are summed, and NAME=0.2 gives one a weight."""
     samples: PositiveInt | None = None
     """Sample this many replies to each prompt, and report pass@k: the chance that one of k is
-    right. A right reply gets full marks from the reward, or else is the row's answer."""
+    right. A right reply ends, and gets 1 from the reward."""
     habit: str = ENDS_WITH_EXAMPLE
     """A regular expression to count in greedy replies. By default a closing 'For example, ...'."""
     multiple_choice: bool = False
@@ -294,12 +294,12 @@ def choose_lineup(
         asked = [row for row in rows if row.kind == "reply"]
         scorable = set(map(id, reward.check_answers(asked, settings.skip_bad_rows)))
         rows = [row for row in rows if row.kind != "reply" or id(row) in scorable]
-    check = choose_check(reward, [row for row in rows if row.kind == "reply"])
+    questions = [row for row in rows if row.kind == "reply"]
+    check = choose_check(reward, questions)
+    if settings.samples and not questions:
+        raise UserError(f"{file.path.name} has no prompts to answer. Leave --samples out.")
     if settings.samples and not check:
-        lack = f"the reward {reward.name} has no pass mark" if reward else "there is no reward"
-        raise no_pass_at_k(f"{lack}, and the rows have no short answers to match")
-    is_brief = bool(given.reward and check and check.judges and check.is_of_answers)
-    is_brief = is_brief and len(rows) > DETAILED_ROWS
+        raise no_pass_at_k(f"{reward.name} has no pass mark" if reward else "no reward was named")
 
     pairs = [row for row in rows if row.rejected is not None]
     if pairs_file:
@@ -311,8 +311,6 @@ def choose_lineup(
         pairs = _unseen_rows(pairs_file, seen, "pair", left_out, may_be_none)
         pairs = _that_fit(pairs, readers, pairs_file.path, "pair", left_out, may_be_none)
         pairs = _drawn(pairs, settings.max_rows, "pair")
-    if is_brief and not settings.pairs:
-        pairs = [pairs[place] for place in spread(len(pairs), DETAILED_ROWS)]
     trained_on = _training_rows(first_run, file, warnings) if first_run else []
     say(f"Comparing {', '.join(names)}: {count(len(rows), 'row')}, {count(len(pairs), 'pair')}.")
     for warning in warnings:
@@ -324,7 +322,7 @@ def choose_lineup(
         file.path,
         rows,
         pairs,
-        general_text[: DETAILED_PARAGRAPHS if is_brief else None],
+        general_text,
         warnings,
         settings.max_new_tokens or max(filter(None, limits), default=USUAL_REPLY),
         {name: left_out[name] for name in _LEFT_OUT},
@@ -336,14 +334,13 @@ def choose_lineup(
         check=check,
         samples=settings.samples or 0,
         asked_for=_asked_for(given, trained.get(last_aligned or "")),
-        is_brief=is_brief,
+        is_brief=bool(given.reward and check and check.is_of_answers and questions[DETAILED_ROWS:]),
     )
 
 
 def _asked_for(given: EvaluateSettings, aligned: RunFile | None) -> list[str]:
-    """A run that has a reference and no reward learned from a file of pairs."""
+    """An aligned run that had no reward learned from a file of pairs, so ranking was its job."""
     reasons = {
-        "reward": given.reward == "no-repeats",  # any other leads unasked
         "habit": given.habit != ENDS_WITH_EXAMPLE,
         "preference_accuracy": given.pairs or (aligned and not aligned.settings.get("reward")),
     }

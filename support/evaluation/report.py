@@ -69,13 +69,16 @@ def _footnotes(summary: dict[str, Any], shown: Collection[str]) -> list[str]:
     reference, reward = summary["reference"], summary["reward"] or "not scored"
     notes = [f"The reference is {reference}. The reward is {reward}."]
     notes[0] += f" The habit is {habit}." * ("habit" in shown)
+    if judges := [name.removeprefix("reward_") for name in summary["right_by"]]:
+        by = "the reward" if summary["right_by"] == ["reward"] else " and ".join(judges)
+        notes.append(f"A reply is right if it ends and gets full marks, a 1, from {by}.")
     if samples := summary["samples"]:
         notes.append(
             f"pass@k comes from {count(samples, 'sample')} of each prompt, at temperature 1. Other "
             "scores are of greedy replies."
         )
     if few := summary["detailed_rows"]:
-        notes.append(f"To save time, perplexity and KL are measured on {few} of the rows.")
+        notes.append(f"To save time, reply perplexity, KL and sampled ROUGE-L use only {few} rows.")
     notes.append(f"Replies are cut off after {summary['max_new_tokens']:,} tokens.")
     for noun in ("row", "pair"):
         for cause, words in (("trained_on", "a model trained on"), ("too_long", "did not fit")):
@@ -168,6 +171,10 @@ def _png(figure: Any) -> bytes:
     return image.getvalue()
 
 
+def _sha256(text: str) -> str:
+    return base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+
+
 def _shaded_side(side: Side, tokenizer: Tokenizer) -> dict[str, Any]:
     pieces, start = [], 0
     for end, text in tokenizer.pieces(side.reply_ids):
@@ -210,14 +217,12 @@ def _page(summary: dict[str, Any], results: list[Measured]) -> str:
         lstrip_blocks=True,
     )
     pages.filters |= {"value": _value, "interval": _interval, "figure": figure_named}
+    pages.filters["sha256"] = _sha256
     metrics = estimates_by_metric(summary["models"])
-    script = Path(__file__).with_name("filter.js").read_text(encoding="utf-8")
     return pages.get_template("report.html.jinja").render(
         summary,
         metrics=metrics,
         footnotes=_footnotes(summary, metrics),
-        script=script,  # the page's policy lets only the script with this hash run
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         curves=curves,
         shown_replies=summary["replies"][first_shown:][:REPLIES_SHOWN],
         shaded_model=moved[-1].entrant.label if moved else None,

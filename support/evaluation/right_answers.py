@@ -1,5 +1,6 @@
 """Decides what makes a reply right, and marks a prompt's replies."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -9,8 +10,6 @@ from support.evaluation.learned_reward import LearnedReward
 from support.evaluation.metrics import PromptRow, Reply
 from support.evaluation.reward_arguments import Arguments
 from support.evaluation.scorer import Scorer, Sum
-from support.evaluation.scoring import reward_for_answers
-from support.evaluation.text_metrics import is_the_answer
 from support.lm.templates import Template
 from support.rows.records import Record
 
@@ -20,28 +19,19 @@ _TRIAL_ROWS = 20
 
 @dataclass(frozen=True)
 class Check:
-    """A reply is right if it ends, and gets a 1 from each judge. With none, it is the answer."""
+    """A reply is right if it ends, and gets a 1 from each judge."""
 
     judges: dict[str, Scorer]  # by the name of their score: the reward, or some of its parts
 
     @property
-    def is_exact_match(self) -> bool:
-        return all(judge.name == "exact-match" for judge in self.judges.values())
+    def metric(self) -> str:
+        """The one that holds the share of right replies."""
+        is_exact = all(judge.name == "exact-match" for judge in self.judges.values())
+        return "exact_match" if is_exact else "full_marks"
 
     @property
     def is_of_answers(self) -> bool:
-        """A check of form alone, such as valid-json, does not read the row."""
-        return self.is_exact_match or any(
-            judge.needs_answer
-            or (judge.full_marks > 1 and Arguments(judge.function, judge.name).reads_the_row)
-            for judge in self.judges.values()
-        )
-
-    def is_right(self, record: Record, text: str, scores: dict[str, float]) -> bool:
-        """Of a reply that ended."""
-        if not self.judges:
-            return is_the_answer(text, record.answer)
-        return all(scores[name] == 1 for name in self.judges)
+        return any(map(_reads_the_row, self.judges.values()))
 
     def is_pass_or_fail(self, rows: Iterable[PromptRow]) -> bool:
         return all(row.scores[name] in (0, 1) for row in rows for name in self.judges)
@@ -55,13 +45,22 @@ def parts_of(reward: Scorer | None) -> dict[str, tuple[Scorer, float]]:
 
 
 def choose_check(reward: Scorer | None, questions: Sequence[Record]) -> Check | None:
-    terms = parts_of(reward) or ({"reward": (reward, 1.0)} if reward else {})
+    """Where a sum checks both the answer and its form, the answer alone makes a reply right."""
+    if not (reward and questions):
+        return None
     judges = {
         name: part
-        for name, (part, weight) in terms.items()
-        if questions and weight > 0 and _passes_or_fails(part, questions)
+        for name, (part, weight) in (parts_of(reward) or {"reward": (reward, 1.0)}).items()
+        if weight > 0 and _passes_or_fails(part, questions)
     }
-    return Check(judges) if judges or reward_for_answers(questions) == "exact-match" else None
+    of_answers = {name: judge for name, judge in judges.items() if _reads_the_row(judge)}
+    return Check(of_answers or judges) if judges else None
+
+
+def _reads_the_row(judge: Scorer) -> bool:
+    """A check of form alone, such as valid-json, does not."""
+    is_own = math.isinf(judge.full_marks)
+    return Arguments(judge.function, judge.name).reads_the_row if is_own else judge.needs_answer
 
 
 def _passes_or_fails(reward: Scorer, questions: Sequence[Record]) -> bool:
@@ -85,29 +84,27 @@ def mark(
     row: PromptRow,
     samples: Sequence[Reply],
     template: Template,
-    reward: Scorer | None,
+    reward: Scorer,
     check: Check | None,
 ) -> None:
     """Fill in the greedy reply's scores, whether it is right, and how many of the samples are."""
 
     @cache  # samples often agree, and a reward may be slow
-    def scores(text: str, stops: bool) -> dict[str, float]:
-        found = reward.with_parts(row.record, [text], [stops]) if reward else {}
+    def scores(ids: tuple[int, ...], stops: bool) -> dict[str, float]:
+        text = template.decode_reply(list(ids), after=row.record.prompt)
+        found = reward.with_parts(row.record, [text], [stops])
         return {name: score for name, [score] in found.items()}
-
-    def text_of(reply: Reply) -> str:
-        return template.decode_reply(reply.ids, after=row.record.prompt)
 
     def is_right(reply: Reply, check: Check) -> bool:
         if not reply.stops:
             return False
-        found = scores(text_of(reply), True) if check.judges else {}
+        found = scores(tuple(reply.ids), True)
         for name, judge in check.judges.items():
             if samples and found[name] > 1:
                 raise no_pass_at_k(f"the reward {judge.name} gave {found[name]:g}")
-        return check.is_right(row.record, text_of(reply), found)
+        return all(found[name] == 1 for name in check.judges)
 
-    row.scores = scores(text_of(row.greedy), row.greedy.stops)
+    row.scores = scores(tuple(row.greedy.ids), row.greedy.stops)
     if check:
         row.right = is_right(row.greedy, check)
         row.right_samples = sum(is_right(each, check) for each in samples) if samples else None

@@ -85,9 +85,11 @@ def extremes(changes: dict[str, Any], replies: list[dict[str, Any]]) -> dict[str
         if new["reward"] is None or before[0] != after[0]:
             gains[place] = tuple(b - a for a, b in zip(before, after, strict=True))
     fixed, broke = ([place for place in flips if flips[place] == way] for way in (1, -1))
-    ranked = sorted(gains, key=gains.__getitem__)
-    gained = fixed if flips else [place for place in reversed(ranked) if gains[place] > (0, 0, 0)]
-    lost = broke if flips else [place for place in ranked if gains[place] < (0, 0, 0)]
+    gained, lost = fixed, broke
+    if not flips:  # nothing tells right from wrong
+        ranked = sorted(gains, key=gains.__getitem__)
+        gained = [place for place in reversed(ranked) if gains[place] > (0, 0, 0)]
+        lost = [place for place in ranked if gains[place] < (0, 0, 0)]
     return {"gained": gained[:_EXTREMES], "lost": lost[:_EXTREMES], "fixed": fixed, "broke": broke}
 
 
