@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import shutil
 import signal
 from contextlib import contextmanager
 from pathlib import Path
@@ -35,6 +36,8 @@ FACTS = [
     ("Is a tuple mutable?", "No."),
     ("When is a cache useful?", "When the same value is read often."),
 ]
+
+MARKUP = "<img src=x onerror=\"document.title='run'\"></div><script>document.title='run'</script>"
 
 SMALL = {
     "hidden_size": 32,
@@ -207,6 +210,17 @@ def _own_folder_and_cpu(tmp_path, monkeypatch):
     monkeypatch.setattr("support.lm.devices.has_bf16", lambda device: False)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setattr("torch.backends.mps.is_available", lambda: False)
+
+
+@pytest.fixture
+def page():
+    """A browser's tab, with no network."""
+    playwright = pytest.importorskip("playwright.sync_api")
+    browser_path = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
+    if not browser_path and not os.environ.get("CI"):
+        pytest.skip("no Chromium on PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=browser_path).new_page(offline=True)
 
 
 @pytest.fixture

@@ -2,15 +2,22 @@
 
 import json
 import math
-import os
 import re
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from conftest import FACTS, load, load_plainly, read_jsonl, save_tiny, small_tokenizer, write_jsonl
+from conftest import (
+    FACTS,
+    MARKUP,
+    load,
+    load_plainly,
+    read_jsonl,
+    save_tiny,
+    small_tokenizer,
+    write_jsonl,
+)
 from rich.console import Console
 
 from data_loader import create_dataloader
@@ -25,8 +32,6 @@ from support.evaluation.verdict import extremes
 from support.rows.records import Record, ask
 from support.run.run_file import read_run
 from utils import Sampling, generate_tokens
-
-MARKUP = "<img src=x onerror=\"document.title='run'\"></div><script>document.title='run'</script>"
 
 
 def value(summary, model, figure):
@@ -155,37 +160,31 @@ def test_other_architectures_go_through_every_step(tmp_path, facts, kind):
 
 
 @pytest.mark.untrimmed
-def test_the_page_works_offline_in_a_browser_and_markup_stays_text(tmp_path, tiny):
-    playwright = pytest.importorskip("playwright.sync_api")
-    browser_path = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
-    if not browser_path and not os.environ.get("CI"):
-        pytest.skip("no Chromium on PATH")
+def test_the_page_works_offline_in_a_browser_and_markup_stays_text(tmp_path, tiny, page):
     rows = [{"prompt": f"{n}{MARKUP}", "chosen": MARKUP, "rejected": "x" * 99} for n in range(6)]
     data = write_jsonl(tmp_path / "d.jsonl", rows)
     train_dpo(tiny, "dpo", data, max_steps=1, val_fraction=0)
     evaluate_models(models=[tiny, "dpo"], max_new_tokens=4)
 
-    with playwright.sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=browser_path).new_page(offline=True)
-        requests = []
-        page.on("request", lambda request: requests.append(request.url))
-        url = Path("reports/report.html").resolve().as_uri()
-        page.goto(url)
-        assert [each for each in requests if not each.startswith("data:")] == [url]
-        assert page.locator("script, img[onerror]").count() == 0
-        assert MARKUP in page.inner_text("#replies")
-        assert page.locator("#pairs .reply").first.inner_text() == MARKUP + "<|endoftext|>"
-        assert page.evaluate("document.images[0].naturalWidth") > 0
-        assert (
-            page.evaluate(
-                "new Set([...document.querySelectorAll('#pairs .reply span')]"
-                ".map(span => getComputedStyle(span).backgroundColor)).size"
-            )
-            > 1
+    requests = []
+    page.on("request", lambda request: requests.append(request.url))
+    url = Path("reports/report.html").resolve().as_uri()
+    page.goto(url)
+    assert [each for each in requests if not each.startswith("data:")] == [url]
+    assert page.locator("script, img[onerror]").count() == 0
+    assert MARKUP in page.inner_text("#replies")
+    assert page.locator("#pairs .reply").first.inner_text() == MARKUP + "<|endoftext|>"
+    assert page.evaluate("document.images[0].naturalWidth") > 0
+    assert (
+        page.evaluate(
+            "new Set([...document.querySelectorAll('#pairs .reply span')]"
+            ".map(span => getComputedStyle(span).backgroundColor)).size"
         )
-        for width in (1280, 360):
-            page.set_viewport_size({"width": width, "height": 800})
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
+        > 1
+    )
+    for width in (1280, 360):
+        page.set_viewport_size({"width": width, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
 def test_repeats_of_a_prompt_do_not_narrow_an_interval(tmp_path, lively):
@@ -261,13 +260,14 @@ def test_replies_are_ranked_by_their_change_in_reward_and_then_in_rouge_l():
     moves = [(0.5, 1, "x"), (0.5, 1, "a"), (1, 1, "x"), (1, 0, "a"), (1, 1, "a"), (None, None, "x")]
 
     def reply(reward, text):
-        return {"answered": True, "stops": True, "reward": reward, "greedy": text}
+        return {"answered": True, "stops": True, "reward": reward, "greedy": text, "right": None}
 
     replies = [
-        {"answer": "a", "replies": {"A": reply(old, "x"), "B": reply(new, text)}}
+        {"answer": "a", "response": None, "replies": {"A": reply(old, "x"), "B": reply(new, text)}}
         for old, new, text in moves
     ]
-    assert extremes({"from": "A", "to": "B"}, replies) == {"gained": [1, 0, 4], "lost": [3]}
+    found = extremes({"from": "A", "to": "B"}, replies)
+    assert found == {"gained": [1, 0], "lost": [3], "fixed": [], "broke": []}
 
 
 def test_only_a_base_model_that_never_stops_is_spared_most_prompts(pairs, lively, monkeypatch):
