@@ -218,7 +218,8 @@ def test_a_reply_that_was_cut_off_never_comes_out_ahead(tiny, monkeypatch, capsy
     )
     figures = found["models"]["goes-on"]["figures"]
     assert figures["reward"]["value"] == figures["exact_match"]["value"] == 0
-    assert (found["verdict"][0]["gained"], len(found["verdict"][0]["lost"])) == ([], 3)
+    lost = 0 if reward == "exact-match" else 3  # a reply that was wrong has nothing to lose
+    assert (found["verdict"][0]["gained"], len(found["verdict"][0]["lost"])) == ([], lost)
     replies = found["replies"][-1]["replies"].values()
     assert [(r["stops"], r["sampled_stops"]) for r in replies] == [(True, True), (False, False)]
     assert "Sampled, does not stop" in Path("reports/report.html").read_text()
