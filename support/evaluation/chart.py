@@ -11,10 +11,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def plot_comparison(models: dict[str, Any], names: Sequence[str] = ()) -> "Figure":
-    """A panel for each of these metrics, or of all, with a bar and its interval for each model."""
+def plot_comparison(models: dict[str, Any], names: Sequence[str]) -> "Figure":
+    """A panel for each of these metrics, with a bar and its interval for each model."""
     metrics = estimates_by_metric(models)
-    names = names or list(metrics)
     columns = 2 if len(names) == 4 else min(len(names), 3)
     figure, axes = new_figure(len(names), columns, height=0.75 + 0.3 * len(models))
     labels = [visible(excerpt(label, 24)) for label in models]

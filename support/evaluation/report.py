@@ -123,32 +123,50 @@ def _footnotes(summary: dict[str, Any], shown: Collection[str]) -> list[str]:
     return notes
 
 
-def _print_replies(row: dict[str, Any], labels: list[str], title: str = "") -> None:
+def _print_replies(row: dict[str, Any], labels: list[str], title: str, with_answer: bool) -> None:
     heading(f"{title}> {excerpt(row['prompt'])}")
     replies = [row["replies"][label] for label in labels]
     cells = [excerpt(r["greedy"], 300) + " [does not stop]" * (not r["stops"]) for r in replies]
-    if row["answer"] and replies[0]["right"] is not None:
-        labels, cells = [*labels, "answer"], [*cells, excerpt(row["answer"], 300)]
-    show_table(labels, [cells])
+    if with_answer:  # one above the other, so that a small difference shows
+        answers = [(key, excerpt(row[key], 300)) for key in ("response", "answer") if row[key]]
+        lines = [*zip(labels, cells, strict=True), *((f"data's {k}", text) for k, text in answers)]
+        width = max(len(label) for label, _ in lines)
+        for label, text in lines:
+            say(f"  {label:{width}}  {text}")
+    else:
+        show_table(labels, [cells])
+
+
+def _print_examples(summary: dict[str, Any]) -> None:
+    """A row that the last stage made better, and one that it made worse."""
+    replies, labels, demos = summary["replies"], list(summary["models"]), len(DEMO_PROMPTS)
+    most = "most " + "reward " * bool(summary["reward"])
+    titles = ("Fixed ", "Broke ") if summary["right_by"] else (f"Gained {most}", f"Lost {most}")
+    examples = [
+        (replies[last[end][0]], [last["from"], last["to"]], title)
+        for last in summary["verdict"][-1:]
+        for end, title in zip(("gained", "lost"), titles, strict=True)
+        if last[end]
+    ]
+    if has_answers := summary["has_right_answers"]:  # the demo prompts are no part of such a task
+        examples = examples or [(replies[demos], labels, "")]
+    else:
+        examples = [(row, labels, "") for row in replies[:demos]] + examples
+    for example in examples:
+        _print_replies(*example, has_answers)
 
 
 def _print(summary: dict[str, Any]) -> None:
     labels, leading = list(summary["models"]), summary["leading"]
-    # The demo prompts are no part of a task with right answers.
-    for row in [] if summary["has_right_answers"] else summary["replies"][: len(DEMO_PROMPTS)]:
-        _print_replies(row, labels)
-    most = "most " + "reward " * bool(summary["reward"])
-    titles = ("Fixed ", "Broke ") if summary["right_by"] else (f"Gained {most}", f"Lost {most}")
-    for last in summary["verdict"][-1:]:
-        for end, title in zip(("gained", "lost"), titles, strict=True):
-            for place in last[end][:1]:
-                _print_replies(summary["replies"][place], [last["from"], last["to"]], title)
-
+    _print_examples(summary)
     heading(f"On {summary['rows']} rows of {summary['data']}, with 95% intervals")
     metrics, rows = estimates_by_metric(summary["models"]), []
+    gap = "\n" if len(labels) > 3 else " "  # or a line would break inside an interval
     for name in leading:
         title, style = figure_named(name)[:2]
-        cells = [f"{_value(e, style)} ({_interval(e, style)})" if e else "-" for e in metrics[name]]
+        cells = [
+            f"{_value(e, style)}{gap}({_interval(e, style)})" if e else "-" for e in metrics[name]
+        ]
         rows.append([title, *cells])
     show_table(["", *labels], rows)
     if more := len(metrics) - len(leading):

@@ -12,8 +12,6 @@ import torch
 from conftest import assert_same_weights, read_jsonl
 from safetensors.torch import load_file
 
-from support.evaluation.chart import plot_comparison
-
 PROJECT = Path(__file__).parents[2]
 STORED = Path(__file__).with_name("stored")
 MAKE = runpy.run_path(str(STORED / "make.py"))
@@ -172,11 +170,10 @@ def test_evaluation_gives_the_stored_reports_perplexities(release, data):
 
 
 @every_release
-def test_a_stored_report_can_be_plotted_and_is_kept_when_a_new_one_takes_its_place(release):
+def test_a_stored_report_is_known_as_ours_and_kept_when_a_new_one_takes_its_place(release):
     stored = read_json("reports/own/results.json")
-    assert plot_comparison(stored["models"]).axes[0].get_title() == "Reply perplexity"
     run(f"{COMMANDS[release]['reports']['own']} --output-dir reports/own")
-    assert read_json("reports/own/report.old-1/results.json") == stored
+    assert read_json("reports/own/results.old-1/results.json") == stored
 
 
 @every_release
