@@ -37,8 +37,8 @@ from support.settings import DataSettings, MachineSettings, OutputSettings, Rewa
 
 GENERAL_TEXT = PROJECT / "support" / "data" / "general_text.jsonl"
 # Where the command names a reward that checks answers, the time goes to the replies. Reply
-# perplexity, KL and sampled ROUGE-L then get only this many rows.
-DETAILED_ROWS = 40
+# perplexity, KL and sampled ROUGE-L then get only this many rows, and general text is shorter.
+DETAILED_ROWS, DETAILED_PARAGRAPHS = 40, 10
 _SAVED_PAIRS = "held_out_pairs.jsonl"
 _LEFT_OUT = ("rows_trained_on", "rows_too_long", "pairs_trained_on", "pairs_too_long")
 
@@ -300,6 +300,7 @@ def choose_lineup(
         raise UserError(f"{file.path.name} has no prompts to answer. Leave --samples out.")
     if settings.samples and not check:
         raise no_pass_at_k(f"{reward.name} has no pass mark" if reward else "no reward was named")
+    is_brief = bool(given.reward and check and check.is_of_answers and questions[DETAILED_ROWS:])
 
     pairs = [row for row in rows if row.rejected is not None]
     if pairs_file:
@@ -322,7 +323,7 @@ def choose_lineup(
         file.path,
         rows,
         pairs,
-        general_text,
+        general_text[: DETAILED_PARAGRAPHS if is_brief else None],
         warnings,
         settings.max_new_tokens or max(filter(None, limits), default=USUAL_REPLY),
         {name: left_out[name] for name in _LEFT_OUT},
@@ -334,7 +335,7 @@ def choose_lineup(
         check=check,
         samples=settings.samples or 0,
         asked_for=_asked_for(given, trained.get(last_aligned or "")),
-        is_brief=bool(given.reward and check and check.is_of_answers and questions[DETAILED_ROWS:]),
+        is_brief=is_brief,
     )
 
 

@@ -15,6 +15,7 @@ from support.commands import command
 from support.console import count, excerpt, heading, say, show_table, visible, warn
 from support.evaluation.chart import plot_comparison
 from support.evaluation.comparison import Measured
+from support.evaluation.lineup import DETAILED_PARAGRAPHS
 from support.evaluation.metrics import (
     Estimate,
     PairRow,
@@ -78,7 +79,10 @@ def _footnotes(summary: dict[str, Any], shown: Collection[str]) -> list[str]:
             "scores are of greedy replies."
         )
     if few := summary["detailed_rows"]:
-        notes.append(f"To save time, reply perplexity, KL and sampled ROUGE-L use only {few} rows.")
+        notes.append(
+            f"To save time, reply perplexity, KL and sampled ROUGE-L use only {few} rows, and "
+            f"general-text perplexity only {DETAILED_PARAGRAPHS} paragraphs."
+        )
     notes.append(f"Replies are cut off after {summary['max_new_tokens']:,} tokens.")
     for noun in ("row", "pair"):
         for cause, words in (("trained_on", "a model trained on"), ("too_long", "did not fit")):

@@ -52,7 +52,7 @@ def verdict(
         reading: [row["metric"] for row in shown if row["reading"] == reading]
         for reading in _UNCLEAR
     }
-    shared["also worse"] = [row["metric"] for row in rows.values() if row["reading"] == "worse"]
+    shared["worse elsewhere"] = [r["metric"] for r in rows.values() if r["reading"] == "worse"]
     table += [
         {"reading": reading, "metric": "; ".join(titles), "before": "", "after": ""}
         for reading, titles in shared.items()

@@ -196,7 +196,7 @@ def test_the_verdict_names_another_metric_that_got_worse(scripted):
     models = scripted(a=right_on(), b=lambda n: "a b c d " * 3 + str(n))
     [stage] = evaluate_models(sums(12), models=models, reward=same_number)["verdict"]
     assert stage["sentences"][0] == "Better: Share with full marks, from 0% to 100%."
-    assert stage["sentences"][-1].startswith("Also worse: Share that loops")
+    assert stage["sentences"][-1].startswith("Worse elsewhere: Share that loops")
 
 
 def test_the_parts_of_a_sum_are_shown_apart_and_the_answer_decides_what_is_right(scripted, capsys):
