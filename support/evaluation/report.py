@@ -172,7 +172,10 @@ def _print(summary: dict[str, Any]) -> None:
             f"{_value(e, style)}{gap}({_interval(e, style)})" if e else "-" for e in metrics[name]
         ]
         rows.append([title, *cells])
-    show_table(["", *labels], rows)
+    table = [["", *labels], *rows]
+    if len(labels) > len(leading):  # a terminal has more lines to spare than columns
+        table = [list(column) for column in zip(*table, strict=True)]
+    show_table(table[0], table[1:])
     if more := len(metrics) - len(leading):
         say(f"The report has {count(more, 'more metric')}.")
     for note in _footnotes(summary, leading):

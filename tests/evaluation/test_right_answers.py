@@ -192,6 +192,14 @@ def test_the_report_leads_with_what_fits_the_job(scripted, capsys, options, lead
     assert len(plot_comparison(found["models"], found["leading"]).axes) == len(leading.split())
 
 
+def test_five_models_get_a_line_each_so_that_no_interval_is_broken(scripted, capsys):
+    models = scripted(**{name: right_on(0) for name in ("sft", "more", "rejection", "dpo", "grpo")})
+    evaluate_models(sums(2), models=models, reward=same_number, samples=2)
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    place = lines.index(["rejection", "50%", "50%", "50%", "100%"])
+    assert " ".join(lines[place + 1]) == "(9% to 91%) " * 3 + "(34% to 100%)"
+
+
 def test_the_verdict_names_another_metric_that_got_worse(scripted):
     models = scripted(a=right_on(), b=lambda n: "a b c d " * 3 + str(n))
     [stage] = evaluate_models(sums(12), models=models, reward=same_number)["verdict"]
