@@ -171,6 +171,13 @@ def test_evaluation_gives_the_stored_reports_perplexities(release, data):
 
 
 @every_release
+def test_a_stored_report_is_known_as_ours_and_kept_when_a_new_one_takes_its_place(release):
+    stored = read_json("reports/own/results.json")
+    run(f"{COMMANDS[release]['reports']['own']} --output-dir reports/own")
+    assert read_json("reports/own/results.old-1/results.json") == stored
+
+
+@every_release
 def test_a_stored_dpo_run_knows_its_parent_under_another_name(release):
     assert_sft_is_the_parent_of("checkpoints/dpo")
 
