@@ -191,7 +191,10 @@ def from_data(sampler: Sampler, records: Sequence[Record], reward: Scorer | None
 
 def best_of_n(sampler: Sampler, records: Sequence[Record], reward: Scorer | None) -> Sides:
     """The best of several samples against the worst."""
-    samples = [sampler.replies(records, ORDINARY, turn) for turn in range(len(sampler.seeds))]
+    n = len(sampler.seeds)
+    # All in one call, so that a prompt's samples share the work for as long as they agree.
+    replies = sampler.replies([record for record in records for _ in range(n)], ORDINARY, 0)
+    samples = [replies[turn::n] for turn in range(n)]
     return best_and_worst(
         records, samples, reward or Scorer("on-topic", on_topic), sampler.template
     )

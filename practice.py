@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dpo_train import train_dpo
+from evaluate import write_replies
 from grpo_train import train_grpo
 from rejection_train import train_rejection
 from rewards import REWARDS
@@ -22,15 +23,18 @@ from sql_reward import DATABASE
 from sql_task import write_task
 from support.cli import run_script
 from support.commands import command
-from support.console import heading, say
-from support.evaluation.exam import Exam, show_marks
+from support.console import heading, say, show_table
+from support.errors import UserError
 from support.evaluation.experiment_plots import plot_practice
-from support.evaluation.scoring import load_reward
-from support.lm.models import Model
+from support.evaluation.lineup import EvaluateSettings, choose_lineup
+from support.evaluation.metrics import Estimate, by_prompt, difference, estimate, mean_of
+from support.lm.devices import set_up_machine
+from support.lm.models import Model, load_model
 from support.outputs import check_outputs, writing
+from support.rows.records import prompt_text
 from support.run.run_file import read_metrics
 from support.settings import GPT2, MachineSettings, OutputSettings, RewardName
-from utils import Sampling, generate_replies
+from utils import Sampling
 
 Method = Literal["rejection", "dpo", "grpo"]
 
@@ -52,7 +56,7 @@ class PracticeSettings(OutputSettings, MachineSettings):
     task: Path = DATABASE.parent
     """A folder with worked.jsonl, practice.jsonl, validation.jsonl, test.jsonl and, if you like,
     hard.jsonl."""
-    reward: RewardName = f"{Path(__file__).with_name('sql_reward.py')}:same_result"
+    reward: RewardName = "sql_reward.py:same_result"
     """Gives a right reply 1 and a wrong one 0: a name in rewards.py, or FILE.py:FUNCTION."""
     model: str = GPT2
     """The model to start from: a Hugging Face name or a folder."""
@@ -62,7 +66,8 @@ class PracticeSettings(OutputSettings, MachineSettings):
     """Go on from where an earlier command stopped, and keep the models that it finished."""
 
 
-def train(name: str, settings: PracticeSettings) -> Model:
+def train(name: str, settings: PracticeSettings) -> dict[str, Any]:
+    """Returns the seconds that it took, and the validation reward along the way."""
     method, recipe = RECIPES[name]
     task, is_supervised = settings.task, method is train_sft
     shared = ("reward", "device", "precision", "seed", "overwrite", "resume")
@@ -73,41 +78,83 @@ def train(name: str, settings: PracticeSettings) -> Model:
         "val_data": task / "validation.jsonl",
         "check_prompts": None if is_supervised else 0,  # every run ends with its last weights
     }
-    return method(**options | recipe)
+    method(**options | recipe)
+    lines = read_metrics(settings.output_dir / name)
+    checks = [
+        (line.get("seconds", 0), line["val_reward"]) for line in lines if "val_reward" in line
+    ]
+    return {"seconds": lines[-1]["seconds"], "validation": checks}
+
+
+def examine(file: Path, names: list[str], settings: PracticeSettings) -> dict[str, Any]:
+    """Each model's greedy replies to the file, and the share of them that the reward passes."""
+    models, machine = [str(settings.output_dir / name) for name in names], set_up_machine(settings)
+    wanted = EvaluateSettings(models=models, data=file, reward=settings.reward, max_rows=10**9)
+    lineup = choose_lineup(wanted, REWARDS)  # it leaves out any row that a model trained on
+    if not (reward := lineup.check and lineup.reward):
+        raise UserError("The reward must give a right reply 1 and a wrong one 0. Change --reward.")
+    rows, greedy = lineup.questions, Sampling(max_new_tokens=lineup.max_new_tokens)
+    found, tallies = {}, {}
+    for name, entrant in zip(names, lineup.entrants, strict=True):
+        model = load_model(entrant.name, entrant.template, machine)
+        with machine.autocast():
+            replies = write_replies(model, entrant.template, [row.prompt for row in rows], greedy)
+        del model
+        marked = [
+            {
+                "prompt": prompt_text(row.prompt),
+                "reply": reply.text,
+                "right": reward(row, reply.text, reply.stops) == 1,
+            }
+            for row, reply in zip(rows, replies, strict=True)
+        ]
+        tallies[name] = by_prompt(mean_of(m["right"] for m in marked), [row.key for row in rows])
+        found[name] = {"right": estimate(tallies[name]), "replies": marked}
+        for earlier in names[: min(names.index(name), 2)]:  # SFT, and the control
+            found[name][f"over_{earlier}"] = difference(tallies[earlier], tallies[name])
+    return found
+
+
+def show(marks: dict[str, Any], runs: dict[str, Any]) -> None:
+    def cell(found: Estimate | None, sign: str) -> str:
+        percent = {key: f"{100 * value:{sign}z.0f}" for key, value in (found or {}).items()}
+        return "{value} ({low} to {high})".format_map(percent) if found else ""
+
+    columns = {"right": "", "over_sft": "+", "over_control": "+"}
+    rows = [
+        [name, f"{runs[name]['seconds']:.0f}", *(cell(each.get(c), s) for c, s in columns.items())]
+        for name, each in marks.items()
+    ]
+    show_table(["", "seconds", "% right", "points over SFT", "over the control"], rows)
 
 
 def main(settings: PracticeSettings) -> None:
-    folder = settings.output_dir
-    if settings.task == DATABASE.parent and not settings.task.exists():
+    task, folder = settings.task, settings.output_dir
+    outputs = [folder / "results.json", folder / "right_vs_time.png"]
+    check_outputs(outputs, settings.overwrite)
+    if task == DATABASE.parent and not task.exists():
         write_task(seed=0, overwrite=False)
-    reward = load_reward(settings.reward, REWARDS, settings)
-    exam = Exam(settings.task, settings.model, reward, settings)
-    files = [folder / "results.json", folder / "right_vs_time.png"]
-    check_outputs(files, settings.overwrite)
+    for name in ("worked", "practice", "validation", "test"):
+        if not (task / f"{name}.jsonl").is_file():
+            raise UserError(f"{task} has no {name}.jsonl. Add it, or choose another --task.")
 
-    results = {}
+    runs = {}
     for name in dict.fromkeys(("sft", "control", *settings.methods)):
         heading(name)
-        model, marks = train(name, settings), {}
-        for file, rows in exam.files.items():
-            greedy = Sampling(max_new_tokens=exam.room)
-            with exam.machine.autocast():
-                replies = generate_replies(model, exam.template, [r.prompt for r in rows], greedy)
-            marks[file] = exam.mark(name, file, replies)
-        del model
-        lines = read_metrics(folder / name)
-        checks = [(ln.get("seconds", 0), ln["val_reward"]) for ln in lines if "val_reward" in ln]
-        results[name] = {"seconds": lines[-1]["seconds"], "validation": checks, "files": marks}
+        runs[name] = train(name, settings)
+    marks = {}
+    for file in filter(Path.is_file, (task / "test.jsonl", task / "hard.jsonl")):
+        heading(f"Greedy replies to {file.name}, with 95% intervals")
+        marks[file.stem] = examine(file, list(runs), settings)
+        show(marks[file.stem], runs)
 
-    heading("Greedy replies that are right")
-    show_marks(results)
-    text = json.dumps({"format_version": 1, "seed": settings.seed, "models": results}, indent=1)
-    with writing(files, settings.overwrite) as (numbers, plot):
-        numbers.write_text(text + "\n", encoding="utf-8")
-        plot_practice(results).savefig(plot, format="png")
+    results = {"format_version": 1, "seed": settings.seed, "runs": runs, "files": marks}
+    with writing(outputs, settings.overwrite) as (numbers, plot):
+        numbers.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+        plot_practice(runs, marks["test"]).savefig(plot, format="png")
     say(f"Saved results.json, which holds every reply, and right_vs_time.png in {folder}.")
     models = ["--models", folder / "sft", *(folder / name for name in settings.methods)]
-    scoring = ["--data", settings.task / "test.jsonl", "--reward", settings.reward]
+    scoring = ["--data", task / "test.jsonl", "--reward", settings.reward]
     say(f"Next: {command('evaluate.py', *models, *scoring, '--samples', 8)}")
 
 

@@ -249,6 +249,7 @@ def test_a_report_from_before_the_ledger_is_moved_aside():
         ("scaling_laws", "ScalingSettings", "scaling_laws.json"),
         ("sentiment_experiment", "SentimentSettings", "pairs.jsonl"),
         ("compare_methods", "MethodSettings", "results.json"),
+        ("practice", "PracticeSettings", "results.json"),
     ],
 )
 def test_an_experiment_refuses_a_users_file_before_its_work(script, settings, file, sft):
