@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from data_loader import Example, make_example, plan_steps
 from rewards import REWARDS
@@ -39,12 +39,15 @@ class RejectionSettings(GroupSettings):
     """Optimizer steps. By default 30."""
     batch_size: PositiveInt = 16
     """Prompts in one step of one process. Each gives one example at most."""
+    learning_rate: PositiveFloat | None = None
+    """The peak learning rate. By default 3e-5, or 3e-4 with LoRA."""
 
     def dependent_defaults(self, rows: Sequence[Record]) -> dict[str, Any]:
         return super().dependent_defaults(rows) | {
             "reward": "one-sentence" if all(map(is_shipped, self.data)) else None,
             "epochs": None,
             "max_steps": None if self.epochs else 30,
+            "learning_rate": self.rate_for_lora(3e-5),
         }
 
 

@@ -1,0 +1,67 @@
+"""practice.py: one SFT model, the methods and their control, scored on the same rows."""
+
+import json
+from pathlib import Path
+
+import pytest
+from conftest import write_jsonl
+
+import practice
+from practice import PracticeSettings
+from support.errors import UserError
+from support.evaluation.metrics import Reply
+from support.run.run_file import read_run
+
+FILES = ("worked", "practice", "validation", "test", "hard")
+
+
+@pytest.fixture
+def settings(tiny, monkeypatch):
+    Path("task").mkdir()
+    for name in FILES:
+        rows = [{"instruction": f"{name} {n}?", "response": f"It is {n}."} for n in range(12)]
+        write_jsonl(Path("task", f"{name}.jsonl"), rows)
+    Path("mine.py").write_text("def odd(reply): return len(reply) % 2")
+    for name, (method, recipe) in practice.RECIPES.items():
+        short = {"epochs": None, "max_steps": 2, "batch_size": 4}
+        # Long enough for replies to end, as only those can be right.
+        short |= {"max_steps": 30, "learning_rate": 5e-3} if name == "sft" else {}
+        monkeypatch.setitem(practice.RECIPES, name, (method, recipe | short))
+    usual = {"task": Path("task"), "model": str(tiny), "reward": "mine.py:odd"}
+    return lambda **changes: PracticeSettings(**usual | changes)
+
+
+@pytest.mark.untrimmed
+def test_every_method_starts_from_one_sft_model_and_is_scored_on_the_same_rows(
+    settings, monkeypatch
+):
+    def write_replies(model, template, prompts, sampling):
+        right = next(counts)
+        return [Reply([], "x" if n < right else "xx", n != 0) for n in range(len(prompts))]
+
+    counts = iter([4, 7, 10, 4, 1] * 2)  # but the first reply never ends
+    monkeypatch.setattr(practice, "write_replies", write_replies)
+    practice.main(settings(methods=("rejection", "dpo", "grpo")))
+
+    folder = Path("reports/practice")
+    results = json.loads((folder / "results.json").read_text())
+    test = results["files"]["test"]
+    assert list(results["files"]) == ["test", "hard"]
+    assert [12 * each["right"]["value"] for each in test.values()] == pytest.approx([3, 6, 9, 3, 0])
+    assert test["rejection"]["over_sft"]["value"] == pytest.approx(6 / 12)
+    assert test["rejection"]["over_control"]["value"] == pytest.approx(3 / 12)
+    assert "over_control" not in test["control"]
+    assert test["dpo"]["replies"][1] == {"prompt": "test 1?", "reply": "x", "right": True}
+    for name in ("control", "rejection", "dpo", "grpo"):
+        given = read_run(folder / name).settings
+        assert Path(given["model"]).name == "sft"
+        assert ("worked" if name == "control" else "practice") in str(given["data"])
+        assert results["runs"][name]["seconds"] > 0
+    assert (folder / "right_vs_time.png").stat().st_size
+
+
+def test_a_task_that_lacks_a_file_is_refused_before_any_training(settings):
+    Path("task/test.jsonl").unlink()
+    with pytest.raises(UserError, match=r"task has no test\.jsonl"):
+        practice.main(settings())
+    assert not Path("reports/practice/sft").exists()
