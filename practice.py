@@ -38,14 +38,16 @@ from utils import Sampling
 
 Method = Literal["rejection", "dpo", "grpo"]
 
-# Chosen on the validation rows of another draw of the task, sql_task.py --seed 100.
+# The rates were chosen on the validation rows of another draw of the task, sql_task.py --seed 100.
+# The sizes give the last four about the same time.
 SFT = {"learning_rate": 2e-4, "warmup_steps": 3}
+PAIRS = {"pairs_from": "best-of-n", "num_samples": 8, "val_data": None, "val_fraction": 0}
 RECIPES: dict[str, tuple[Callable[..., Model], dict[str, Any]]] = {
-    "sft": (train_sft, SFT | {"epochs": 4, "eval_every": 10**9}),
-    "control": (train_sft, SFT | {"max_steps": 75}),
+    "sft": (train_sft, SFT | {"epochs": 6, "eval_every": 10**9}),
+    "control": (train_sft, SFT | {"max_steps": 120}),
     "rejection": (train_rejection, {}),
-    "dpo": (train_dpo, {"pairs_from": "best-of-n", "num_samples": 8}),
-    "grpo": (train_grpo, {"max_steps": 40, "learning_rate": 4e-5}),
+    "dpo": (train_dpo, PAIRS | {"num_pairs": 640, "learning_rate": 3e-5, "sft_weight": 10}),
+    "grpo": (train_grpo, {"max_steps": 39, "batch_size": 8, "learning_rate": 3e-5}),
 }
 
 

@@ -36,17 +36,18 @@ class RejectionSettings(GroupSettings):
     output_dir: Path = REJECTION_DIR
     """Where the trained model goes."""
     max_steps: PositiveInt | None = None
-    """Optimizer steps. By default 30."""
+    """Optimizer steps. By default 40, or 8 for the shipped data."""
     batch_size: PositiveInt = 16
     """Prompts in one step of one process. Each gives one example at most."""
     learning_rate: PositiveFloat | None = None
     """The peak learning rate. By default 3e-5, or 3e-4 with LoRA."""
 
     def dependent_defaults(self, rows: Sequence[Record]) -> dict[str, Any]:
+        is_ours = all(map(is_shipped, self.data))
         return super().dependent_defaults(rows) | {
-            "reward": "one-sentence" if all(map(is_shipped, self.data)) else None,
+            "reward": "one-sentence" if is_ours else None,
             "epochs": None,
-            "max_steps": None if self.epochs else 30,
+            "max_steps": None if self.epochs else 8 if is_ours else 40,
             "learning_rate": self.rate_for_lora(3e-5),
         }
 
