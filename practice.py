@@ -78,9 +78,9 @@ def train(name: str, settings: PracticeSettings) -> dict[str, Any]:
         "output_dir": settings.output_dir / name,
         "data": task / ("worked.jsonl" if is_supervised else "practice.jsonl"),
         "val_data": task / "validation.jsonl",
-        "check_prompts": None if is_supervised else 0,  # every run ends with its last weights
     }
-    method(**options | recipe)
+    last_weights = {} if is_supervised else {"check_prompts": 0}  # as the control has
+    method(**options | last_weights | recipe)
     lines = read_metrics(settings.output_dir / name)
     checks = [
         (line.get("seconds", 0), line["val_reward"]) for line in lines if "val_reward" in line

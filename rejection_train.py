@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor
 
-from data_loader import Example, make_example, plan_steps
+from data_loader import Example, make_batch, make_example, plan_steps
 from rewards import REWARDS
-from sft_train import batch_loss
 from support.cli import from_keywords, run_script
 from support.commands import command
 from support.console import say
@@ -26,9 +26,9 @@ from support.lm.models import Model
 from support.rows.reading import is_shipped
 from support.rows.records import IGNORE, Record
 from support.run.groups import Group, GroupReport, group_metrics
-from support.run.run import Run
+from support.run.run import Metrics, Run
 from support.settings import REJECTION_DIR, GroupSettings
-from utils import create_optimizer, held_out_reward, sample_step
+from utils import compute_token_log_probs, create_optimizer, held_out_reward, sample_step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +57,13 @@ def best_example(group: Group) -> Example:
     ranks = list(zip(group.rewards, map(group.replies.count, group.replies), strict=True))
     best = group.replies[ranks.index(max(ranks))]
     return make_example(group.prompt + best, [IGNORE] * len(group.prompt) + best)
+
+
+def batch_loss(model: Model, examples: list[Example]) -> tuple[Tensor, Metrics]:
+    """That of SFT: -log p(label), averaged over the learned tokens."""
+    log_probs = compute_token_log_probs(model, **make_batch(examples))  # [batch, time]
+    loss = -log_probs.sum() / sum(example.learned_tokens for example in examples)
+    return loss, {"loss": loss}
 
 
 def training_loop(model: Model, reward: Scorer, run: Run) -> None:

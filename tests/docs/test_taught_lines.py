@@ -10,8 +10,8 @@ from test_docs import CHAPTERS, FENCE, read
 
 from support.rows.reading import PROJECT, SHIPPED_DATA, SHIPPED_PAIRS
 
-# These flags only shorten the runs, but for --beta and --num-iterations, which have lines of their
-# own. GRPO has no default reward for our few rows. The mistakes are made on a tiny model.
+# These flags only shorten the runs, but for --beta, --num-iterations and --samples, which have
+# lines of their own. GRPO has no default reward for our few rows. The mistakes get a tiny model.
 GRPO = (
     "grpo_train.py --reward one-sentence --max-steps 1 --batch-size 1 --group-size 2 "
     "--max-new-tokens 4 --beta 0.1"
@@ -21,7 +21,7 @@ COMMANDS = [
     "data_loader.py",
     "sft_train.py --data rows.jsonl --max-steps 2 --warmup-steps 1 --eval-every 2",
     "dpo_train.py --max-steps 1 --max-new-tokens 16",
-    "evaluate.py --max-rows 2 --max-new-tokens 4 --multiple-choice",
+    "evaluate.py --max-rows 2 --max-new-tokens 4 --multiple-choice --reward valid-json --samples 2",
     "reward_train.py --data {pairs} --max-steps 1 --batch-size 2 --val-fraction 0",
     GRPO,
     f"{GRPO} --num-iterations 2",
