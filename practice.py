@@ -106,7 +106,7 @@ def examine(file: Path, names: list[str], settings: PracticeSettings) -> dict[st
             {
                 "prompt": prompt_text(row.prompt),
                 "reply": reply.text,
-                "right": reward(row, reply.text, reply.stops) == 1,
+                "right": reply.stops and reward(row, reply.text) == 1,
             }
             for row, reply in zip(rows, replies, strict=True)
         ]
