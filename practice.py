@@ -82,9 +82,7 @@ def train(name: str, settings: PracticeSettings) -> dict[str, Any]:
     last_weights = {} if is_supervised else {"check_prompts": 0}  # as the control has
     method(**options | last_weights | recipe)
     lines = read_metrics(settings.output_dir / name)
-    checks = [
-        (line.get("seconds", 0), line["val_reward"]) for line in lines if "val_reward" in line
-    ]
+    checks = [(line["seconds"], line["val_reward"]) for line in lines if "val_reward" in line]
     return {"seconds": lines[-1]["seconds"], "validation": checks}
 
 

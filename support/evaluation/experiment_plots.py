@@ -136,7 +136,8 @@ def plot_practice(runs: dict[str, Any], test: dict[str, Any]) -> "Figure":
         colour, right = colours[name], test[name]["right"]
         end = 0 if name == "sft" else run["seconds"]
         if end and run["validation"]:
-            seconds, rewards = np.array(run["validation"]).T
+            start = 0, runs["sft"]["validation"][-1][1]
+            seconds, rewards = np.array([start, *run["validation"]]).T
             panel.plot(seconds, rewards, ".-", color=colour, linewidth=1, alpha=0.6)
         panel.plot([end, end], [right["low"], right["high"]], color=colour)
         label = f"{names.get(name, name.upper())}: {right['value']:.0%}"
