@@ -1,7 +1,9 @@
 """What other models need that GPT-2 does not: their templates, BOS, and care with 16 bits."""
 
+import gc
 import json
 import re
+import weakref
 from pathlib import Path
 
 import pytest
@@ -151,3 +153,13 @@ def test_weights_from_an_unaligned_file_are_aligned():
     assert not any(weight.data_ptr() % 16 for weight in model.parameters())
     assert model.lm_head.weight is model.transformer.wte.weight
     assert torch.equal(model.lm_head.weight, before)
+
+
+def test_a_model_that_was_dropped_is_gone_once_the_next_is_loaded(tiny):
+    gc.disable()  # or a collection might come by chance
+    try:
+        weight = weakref.ref(load(tiny)[0].get_output_embeddings().weight)
+        load(tiny)
+        assert weight() is None
+    finally:
+        gc.enable()
