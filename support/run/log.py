@@ -40,7 +40,7 @@ class RunLog:
         self.passed_over: list[int] = [] if self.settings.model else [0]
         self._unlogged: list[dict[str, float]] = []
         self._bar = progress_bar()
-        self._earlier_seconds = 0.0  # before a --resume
+        self.earlier_seconds = 0.0  # before the loop, or before a --resume
 
     def before_training(self, held_out: dict[str, float]) -> None:
         self.initial = _prefixed(held_out)
@@ -140,7 +140,7 @@ class RunLog:
     def restore(self, state: dict[str, Any], rescored: dict[int, dict[str, float]]) -> None:
         """If some steps were validated again, the other steps' scores cannot be compared."""
         self.step, self.initial, self._unlogged = state["step"], state["initial"], state["unlogged"]
-        self._earlier_seconds = state["seconds"]
+        self.earlier_seconds = state["seconds"]
         self.passed_over = state.get("passed_over", self.passed_over)
         if rescored:
             self.initial |= _prefixed(rescored[0])
@@ -152,7 +152,7 @@ class RunLog:
         self._append(state["lines"])
 
     def _seconds(self) -> float:
-        return round(self._earlier_seconds + time.perf_counter() - self.processes.ready_at, 3)
+        return round(self.earlier_seconds + time.perf_counter() - self.processes.ready_at, 3)
 
     def _append(self, lines: list[dict[str, float]]) -> None:
         self.lines += lines

@@ -10,6 +10,7 @@ failure in the loop saves the last whole step (rescue.py).
 
 import math
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
@@ -261,7 +262,10 @@ class Run:
     def remember(self, name: str, compute: Callable[[], Value], afresh: bool = False) -> Value:
         """Compute a JSON value once. Every process, and a resumed run, gets that same value."""
         if afresh or name not in self._saves.remembered:
+            start = time.perf_counter()
             self._saves.remembered[name] = self._processes.from_main(compute())
+            if not self._scheduler:  # the clock is yet to start, but sampling pairs is work too
+                self._log.earlier_seconds += time.perf_counter() - start
         return self._saves.remembered[name]
 
     def _divided(self, items: Sequence[Item], whole: Sequence[Item]) -> list[MicroBatch[Item]]:

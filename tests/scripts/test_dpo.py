@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from pathlib import Path
 
 import pytest
@@ -304,3 +305,15 @@ def test_the_checks_reward_is_not_drawn_among_the_implicit_rewards():
     line = {"step": 1, "chosen_reward": 2.0, "rejected_reward": -3.0, "check_reward": 0.5}
     drawn = [[curve.get_ydata()[0] for curve in panel.lines] for panel in plot_run({}, [line]).axes]
     assert drawn == [[2.0, -3.0], [0.5], []]
+
+
+def test_a_runs_seconds_include_the_sampling_of_its_pairs(lively, monkeypatch):
+    def takes_an_hour(sampler, records, reward):
+        monkeypatch.setattr(time, "perf_counter", lambda: clock() + 3600)
+        return [([5], [6])] * len(records)
+
+    clock = time.perf_counter
+    monkeypatch.setattr("dpo_pairs.SOURCES", {"temperature": takes_an_hour})
+    data = write_jsonl(Path("asked.jsonl"), [{"instruction": f"Say {n}."} for n in range(8)])
+    train_dpo(lively, "out", data, pairs_from="temperature", max_steps=1, check_prompts=0)
+    assert read_jsonl(Path("out/metrics.jsonl"))[-1]["seconds"] >= 3600
