@@ -4,7 +4,7 @@ Reads the task in sql/, which it makes if need be. Writes the trained models, re
 right_vs_time.png in reports/practice.
 
 The one idea: a gain needs a control. Each method starts from the same SFT model and gets about the
-same time, and so does plain SFT on the rows that the model already had.
+same time. Plain SFT, on the rows that the model already had, gets at least as much.
 """
 
 import json
@@ -27,7 +27,7 @@ from support.console import heading, say, show_table
 from support.errors import UserError
 from support.evaluation.experiment_plots import plot_practice
 from support.evaluation.lineup import EvaluateSettings, choose_lineup
-from support.evaluation.metrics import Estimate, by_prompt, difference, estimate, mean_of
+from support.evaluation.metrics import by_prompt, difference, estimate, mean_of
 from support.lm.devices import set_up_machine
 from support.lm.models import Model, load_model
 from support.outputs import check_outputs, writing
@@ -39,7 +39,7 @@ from utils import Sampling
 Method = Literal["rejection", "dpo", "grpo"]
 
 # The rates were chosen on the validation rows of another draw of the task, sql_task.py --seed 100.
-# The sizes give the last four about the same time.
+# The sizes give the three methods about the same time, and the control somewhat more.
 SFT = {"learning_rate": 2e-4, "warmup_steps": 3}
 PAIRS = {"pairs_from": "best-of-n", "num_samples": 8, "val_data": None, "val_fraction": 0}
 RECIPES: dict[str, tuple[Callable[..., Model], dict[str, Any]]] = {
@@ -89,7 +89,7 @@ def train(name: str, settings: PracticeSettings) -> dict[str, Any]:
 def examine(file: Path, names: list[str], settings: PracticeSettings) -> dict[str, Any]:
     """Each model's greedy replies to the file, and the share of them that the reward passes."""
     models, machine = [str(settings.output_dir / name) for name in names], set_up_machine(settings)
-    wanted = EvaluateSettings(models=models, data=file, reward=settings.reward, max_rows=10**9)
+    wanted = EvaluateSettings(models=models, data=(file,), reward=settings.reward, max_rows=10**9)
     lineup = choose_lineup(wanted, REWARDS)  # it leaves out any row that a model trained on
     if not (reward := lineup.check and lineup.reward):
         raise UserError("The reward must give a right reply 1 and a wrong one 0. Change --reward.")
@@ -100,7 +100,7 @@ def examine(file: Path, names: list[str], settings: PracticeSettings) -> dict[st
         with machine.autocast():
             replies = write_replies(model, entrant.template, [row.prompt for row in rows], greedy)
         del model
-        marked = [
+        marked: list[dict[str, Any]] = [
             {
                 "prompt": prompt_text(row.prompt),
                 "reply": reply.text,
@@ -116,7 +116,7 @@ def examine(file: Path, names: list[str], settings: PracticeSettings) -> dict[st
 
 
 def show(marks: dict[str, Any], runs: dict[str, Any]) -> None:
-    def cell(found: Estimate | None, sign: str) -> str:
+    def cell(found: dict[str, float] | None, sign: str) -> str:
         percent = {key: f"{100 * value:{sign}z.0f}" for key, value in (found or {}).items()}
         return "{value} ({low} to {high})".format_map(percent) if found else ""
 

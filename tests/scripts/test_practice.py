@@ -53,9 +53,9 @@ def test_every_method_starts_from_one_sft_model_and_is_scored_on_the_same_rows(
     assert "over_control" not in test["control"]
     assert test["dpo"]["replies"][1] == {"prompt": "test 1?", "reply": "x", "right": True}
     for name in ("control", "rejection", "dpo", "grpo"):
-        given = read_run(folder / name).settings
-        assert Path(given["model"]).name == "sft"
-        assert ("worked" if name == "control" else "practice") in str(given["data"])
+        run = read_run(folder / name)
+        assert Path(run.parent).name == "sft"
+        assert ("worked" if name == "control" else "practice") in Path(run.settings["data"][0]).name
         assert results["runs"][name]["seconds"] > 0
     assert (folder / "right_vs_time.png").stat().st_size
 
