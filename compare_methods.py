@@ -35,7 +35,7 @@ from support.lm.devices import Machine, set_up_machine
 from support.lm.models import Model, load_model
 from support.outputs import check_outputs, writing
 from support.reward_sums import with_paths
-from support.rows.records import IGNORE, Record
+from support.rows.records import IGNORE, fair_draw
 from support.run.data import Data, load_data
 from support.run.lengths import USUAL_REPLY, room_for_working
 from support.run.stored_paths import shown_path
@@ -96,8 +96,7 @@ class _Judge:
         self.template = data.template
         seen = TrainedOn([data.parent] if data.parent else [])
         unseen = (row for row in data.held_out if row not in seen)
-        self.rows: list[Record] = sorted(unseen, key=lambda row: row.key[::-1])
-        del self.rows[settings.max_rows :]
+        self.rows = fair_draw(unseen, settings.max_rows)
         limits = filter(None, (data.reply_limit, room_for_working(reward.name)))
         room = settings.max_new_tokens or max(limits, default=USUAL_REPLY)
         self.sampling = Sampling(max_new_tokens=room, temperature=1.0)

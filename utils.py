@@ -28,7 +28,7 @@ from support.lm.decoding import bos_token, context_length, decoders, evaluating,
 from support.lm.models import Model
 from support.lm.templates import Template
 from support.lm.tokenizer import Tokenizer, as_tokenizer, read_tokenizer
-from support.rows.records import IGNORE, Prompt, Record, prompt_text
+from support.rows.records import IGNORE, Prompt, Record, fair_draw, prompt_text
 from support.run.groups import Group
 from support.run.run import Run
 from support.settings import GPT2, Checked, Schedule
@@ -283,7 +283,7 @@ def self_check(reward: Scorer | None, run: Run) -> dict[str, float]:
 
 def held_out_reward(reward: Scorer, run: Run) -> dict[str, float]:
     """Those metrics on up to 100 held-out prompts, and the run's own check."""
-    some = sorted(run.held_out_rows, key=lambda row: row.key[::-1])[:100]
+    some = fair_draw(run.held_out_rows, 100)
     with run.autocast():
         metrics = greedy_metrics(run.model, run.template, some, reward, run.settings.max_new_tokens)
     return metrics | self_check(reward, run)

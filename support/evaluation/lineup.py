@@ -27,7 +27,7 @@ from support.lm.templates import Template, default_template
 from support.lm.tokenizer import read_tokenizer
 from support.rows.pair_files import require_pairs
 from support.rows.reading import PROJECT, DataFile, read_data_file
-from support.rows.records import DEMO_PROMPTS, Prompt, Record, ask, with_system
+from support.rows.records import DEMO_PROMPTS, Prompt, Record, ask, fair_draw, with_system
 from support.run.checkpoint import open_checkpoint
 from support.run.data import check_characters
 from support.run.inheriting import for_another_file, inherit, templates_completions
@@ -430,4 +430,4 @@ def _drawn(rows: list[Record], limit: int, noun: str) -> list[Record]:
     if len(rows) <= limit:
         return rows
     say(f"Scoring {limit:,} of those {count(len(rows), noun)}. See --max-rows.")
-    return sorted(rows, key=lambda row: row.key[::-1])[:limit]  # a fixed, fair draw
+    return fair_draw(rows, limit)

@@ -21,9 +21,9 @@ from support.lm.hub import weights_fingerprint
 from support.lm.templates import Template
 from support.reward_sums import as_sum, names_in, terms_of, with_weight
 from support.rows.pair_files import check_pairs
-from support.rows.records import Record
+from support.rows.records import Record, fair_draw
 from support.run.data import Data, load_data
-from support.settings import REWARD_DIR, MachineSettings, TrainSettings
+from support.settings import REWARD_DIR, GroupSettings, MachineSettings, TrainSettings
 
 _NEED_ANSWER = ("exact-match", "final-number", "rouge-l")
 _MOST_SCORED = 100  # held-out prompts that are answered at each check
@@ -123,12 +123,11 @@ def with_scorable_rows(data: Data, reward: Scorer) -> Data:
 
 
 def load_prompts_and_reward(
-    settings: TrainSettings, shipped: Mapping[str, Any]
+    settings: GroupSettings, shipped: Mapping[str, Any]
 ) -> tuple[Data, Scorer]:
     """For a run that learns from the rewards of its own replies, and so needs only prompts."""
-    wanted = getattr(settings, "reward", None)
-    reward = load_reward(wanted, shipped, settings) if wanted else None
-    named = replace(settings, reward=reward and reward.name)  # type: ignore[call-arg]
+    reward = load_reward(settings.reward, shipped, settings) if settings.reward else None
+    named = replace(settings, reward=reward.name if reward else None)
     takes = reward.takes if reward else None
     data = load_data(
         named, settings.model, keep_template=True, needs_reply=False, reward_takes=takes
@@ -159,7 +158,7 @@ def load_data_and_reward(
             "ids. Pass a file of prompts as --val-data, or drop --reward."
         )
     scorable = reward.check_answers(asked, data.settings.skip_bad_rows)
-    scored = sorted(scorable, key=lambda row: row.key[::-1])[:_MOST_SCORED]  # a fixed, fair draw
+    scored = fair_draw(scorable, _MOST_SCORED)
     some = f"{len(scored):,} of the " * (len(scored) < len(data.held_out))
     say(f"Each check scores greedy replies to {some}{count(len(data.held_out), 'held-out row')}.")
     if alone := sum(not row.has_reply for row in data.held_out):

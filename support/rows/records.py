@@ -3,7 +3,7 @@
 import hashlib
 import json
 import unicodedata
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -196,6 +196,12 @@ def system_and_questions(prompt: Prompt) -> tuple[list[str], list[str]]:
 def tidy(question: str) -> str:
     """A question as it is typed: no space around it, and each accent joined to its letter."""
     return unicodedata.normalize("NFC", question).strip()
+
+
+def fair_draw(records: Iterable[Record], most: int) -> list[Record]:
+    """The same rows every time, in whatever order they come. A key is a hash, and is read from its
+    end because its start decides what is held out."""
+    return sorted(records, key=lambda row: row.key[::-1])[:most]
 
 
 def ask(question: str) -> tuple[Turn, ...]:
