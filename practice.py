@@ -27,7 +27,8 @@ from support.console import heading, say, show_table
 from support.errors import UserError
 from support.evaluation.experiment_plots import plot_practice
 from support.evaluation.lineup import EvaluateSettings, choose_lineup
-from support.evaluation.metrics import by_prompt, difference, estimate, mean_of
+from support.evaluation.metrics import PromptRow, by_prompt, difference, estimate, mean_of
+from support.evaluation.right_answers import mark
 from support.lm.devices import set_up_machine
 from support.lm.models import Model, load_model
 from support.outputs import check_outputs, writing
@@ -100,14 +101,12 @@ def examine(file: Path, names: list[str], settings: PracticeSettings) -> dict[st
         with machine.autocast():
             replies = write_replies(model, entrant.template, [row.prompt for row in rows], greedy)
         del model
-        marked: list[dict[str, Any]] = [
-            {
-                "prompt": prompt_text(row.prompt),
-                "reply": reply.text,
-                "right": reply.stops and reward(row, reply.text) == 1,
-            }
-            for row, reply in zip(rows, replies, strict=True)
-        ]
+        marked: list[dict[str, Any]] = []
+        for record, reply in zip(rows, replies, strict=True):
+            row = PromptRow(record, prompt_ids=[], greedy=reply, sample=None, has_habit=False)
+            mark(row, [], entrant.template, reward, lineup.check)  # as evaluate.py does
+            prompt = prompt_text(record.prompt)
+            marked.append({"prompt": prompt, "reply": reply.text, "right": row.right})
         tallies[name] = by_prompt(mean_of(m["right"] for m in marked), [row.key for row in rows])
         found[name] = {"right": estimate(tallies[name]), "replies": marked}
         for earlier in names[: min(names.index(name), 2)]:  # SFT, and the control

@@ -31,13 +31,17 @@ def settings(tiny, monkeypatch):
     return lambda **changes: PracticeSettings(**usual | changes)
 
 
+def reply(template, text, stops=True):
+    return Reply(template.encode_reply(text)[: None if stops else -1], text, stops)
+
+
 @pytest.mark.untrimmed
 def test_every_method_starts_from_one_sft_model_and_is_scored_on_the_same_rows(
     settings, monkeypatch
 ):
     def write_replies(model, template, prompts, sampling):
         right = next(counts)
-        return [Reply([], "x" if n < right else "xx", n != 0) for n in range(len(prompts))]
+        return [reply(template, "x" if n < right else "xx", n != 0) for n in range(len(prompts))]
 
     counts = iter([4, 7, 10, 4, 1] * 2)  # but the first reply never ends
     monkeypatch.setattr(practice, "write_replies", write_replies)
@@ -58,6 +62,19 @@ def test_every_method_starts_from_one_sft_model_and_is_scored_on_the_same_rows(
         assert ("worked" if name == "control" else "practice") in Path(run.settings["data"][0]).name
         assert results["runs"][name]["seconds"] > 0
     assert (folder / "right_vs_time.png").stat().st_size
+
+
+def test_under_a_sum_of_rewards_the_one_that_checks_the_answer_decides(settings, monkeypatch):
+    def write_replies(model, template, prompts, sampling):
+        return [reply(template, f"It is {min(n, 4)}.") for n in range(len(prompts))]
+
+    monkeypatch.setattr(practice, "write_replies", write_replies)
+    practice.train_sft(
+        "task/worked.jsonl", "reports/practice/sft", model=settings().model, max_steps=1
+    )
+    both = settings(reward=("exact-match", "one-sentence"))  # a right reply earns 2, a wrong one 1
+    found = practice.examine(Path("task/test.jsonl"), ["sft"], both)
+    assert [row["right"] for row in found["sft"]["replies"]] == [True] * 5 + [False] * 7
 
 
 def test_a_task_that_lacks_a_file_is_refused_before_any_training(settings):
