@@ -1,13 +1,17 @@
 """Runs one measured command in a process of its own (Linux and macOS)."""
 
+import io
 import os
 import subprocess
 import sys
 import tempfile
 import time
+import zipfile
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
+
+from support.errors import UserError
 
 PROJECT = Path(__file__).resolve().parent.parent
 
@@ -38,6 +42,16 @@ def run(
     if process.returncode != expect:
         sys.exit(f"{' '.join(command)} failed:\n{output[-3000:]}")
     return Cost(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9, output)
+
+
+def unpack(commit: str, folder: Path) -> Path:
+    """The project as it was at that commit."""
+    command = ["git", "archive", "--format=zip", commit]
+    done = subprocess.run(command, cwd=PROJECT, capture_output=True, check=False)
+    if done.returncode:
+        raise UserError(f"git does not know the commit {commit}. Fetch the whole history.")
+    zipfile.ZipFile(io.BytesIO(done.stdout)).extractall(folder)
+    return folder
 
 
 def spread(values: list[float], style: str = ".1f") -> str:

@@ -3,18 +3,14 @@
 Each step runs on the CPU in a process of its own, start-up included. Run nothing else meanwhile.
 """
 
-import io
-import subprocess
 import tempfile
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.processes import PROJECT, Cost, run
+from benchmarks.processes import PROJECT, Cost, run, unpack
 from quickstart import STEPS
 from support.cli import run_script
 from support.console import say, show_table
-from support.errors import UserError
 from support.lm.hub import model_folder
 from support.settings import GPT2, Precision
 
@@ -27,15 +23,6 @@ class Settings:
     """Type for matrix products."""
     output_dir: Path | None = None
     """Keep each side's checkpoints, report and output here."""
-
-
-def _unpack(commit: str, folder: Path) -> Path:
-    command = ["git", "archive", "--format=zip", commit]
-    done = subprocess.run(command, cwd=PROJECT, capture_output=True, check=False)
-    if done.returncode:
-        raise UserError(f"git does not know the commit {commit}. Fetch the whole history.")
-    zipfile.ZipFile(io.BytesIO(done.stdout)).extractall(folder)
-    return folder
 
 
 def _time(code: Path, folder: Path, precision: Precision) -> list[Cost]:
@@ -53,7 +40,7 @@ def main(settings: Settings) -> None:
     model_folder(GPT2, weights=True)  # so that no side pays for the download
     with tempfile.TemporaryDirectory() as scratch:
         sides = {
-            commit: _unpack(commit, Path(scratch, "code", commit)) for commit in settings.commits
+            commit: unpack(commit, Path(scratch, "code", commit)) for commit in settings.commits
         }
         rows = []
         for name, code in (sides | {"working-tree": PROJECT}).items():
