@@ -1,6 +1,7 @@
 """On Linux, trades some memory for fewer page faults. THP_MEM_ALLOC_ENABLE=0 turns it all off."""
 
 import ctypes
+import gc
 import os
 import platform
 
@@ -19,3 +20,10 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(mmap_max, 0)
         mallopt(trim_threshold, 2**31 - 1)
+
+
+def release_freed_memory() -> None:
+    """Hand those blocks back. One run's leftovers are seldom of the sizes that the next needs."""
+    gc.collect()  # a model refers to itself, so one that was dropped may still be here
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -1,6 +1,5 @@
 """Loads a model ready to train or to run, and saves it as a plain Hugging Face folder."""
 
-import gc
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 
 from support.console import say
 from support.errors import UserError, first_line, is_out_of_memory
+from support.fast.allocator import release_freed_memory
 from support.fast.packing import enable_packing
 from support.lm.chat_template import with_default_system
 from support.lm.devices import Machine
@@ -47,7 +47,7 @@ def load_model(
     scalar_head: bool = False,  # in place of the output layer; a new one if the folder has none
 ) -> Model:
     """The model in fp32, whatever type it is stored in, and with dropout off."""
-    gc.collect()  # a model refers to itself, so an earlier one that was dropped may still be here
+    release_freed_memory()  # that of any earlier model
     config, folder = load_config(name), model_folder(name, weights=True)
     from safetensors import SafetensorError
     from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification

@@ -2,6 +2,8 @@
 
 import gc
 import json
+import mmap
+import platform
 import re
 import weakref
 from pathlib import Path
@@ -14,6 +16,7 @@ from published_templates import published
 from data_loader import build_examples, make_batch, make_example, tokenize
 from sft_train import train_sft
 from support.errors import UserError
+from support.fast.allocator import keep_freed_memory
 from support.lm.devices import Machine
 from support.lm.models import load_model
 from support.lm.template_check import check_against_model
@@ -163,3 +166,17 @@ def test_a_model_that_was_dropped_is_gone_once_the_next_is_loaded(tiny):
         assert weight() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told to keep memory")
+def test_loading_a_model_hands_back_what_an_earlier_run_freed(tiny):
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    load(tiny)
+    keep_freed_memory()
+    blocks = [torch.ones(5_000_000) for _ in range(10)]  # 200 MB
+    before = resident()
+    del blocks
+    load(tiny)
+    assert resident() < before - 150e6
