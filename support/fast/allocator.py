@@ -1,7 +1,6 @@
 """On Linux, trades some memory for fewer page faults. THP_MEM_ALLOC_ENABLE=0 turns it all off."""
 
 import ctypes
-import gc
 import os
 import platform
 
@@ -23,7 +22,6 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """Hand those blocks back. One run's leftovers are seldom of the sizes that the next needs."""
-    gc.collect()  # a model refers to itself, so one that was dropped may still be here
+    """Hand those blocks back, before a job that needs other sizes. Else the heap creeps up."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

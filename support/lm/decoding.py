@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from support.errors import UserError
+from support.fast.allocator import release_freed_memory
 from support.fast.kv_cache import KeyValueCache
 from support.fast.matmul import fast_products, product
 from support.fast.output_layer import centred_slices, compute_dtype
@@ -65,6 +66,7 @@ def decoders(
     model: Any, prompts: Sequence[list[int]], limits: Sequence[int], use_cache: bool
 ) -> Iterator[tuple[list[int], Tree]]:
     """A batch at a time: its prompts' indices, and a decoder that has read them."""
+    release_freed_memory()  # such as the gradients of a training step
     products = Prepacked() if suits_prepacking(model, len(prompts)) else None  # for all batches
     for batch in _batches_of_prompts(model, prompts, limits):
         read: Callable[[list[list[int]]], Rows] = partial(Decoder, model, use_cache=use_cache)

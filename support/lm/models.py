@@ -1,5 +1,6 @@
 """Loads a model ready to train or to run, and saves it as a plain Hugging Face folder."""
 
+import gc
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -47,7 +48,8 @@ def load_model(
     scalar_head: bool = False,  # in place of the output layer; a new one if the folder has none
 ) -> Model:
     """The model in fp32, whatever type it is stored in, and with dropout off."""
-    release_freed_memory()  # that of any earlier model
+    gc.collect()  # a model refers to itself, so an earlier one that was dropped may still be here
+    release_freed_memory()
     config, folder = load_config(name), model_folder(name, weights=True)
     from safetensors import SafetensorError
     from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification

@@ -169,14 +169,18 @@ def test_a_model_that_was_dropped_is_gone_once_the_next_is_loaded(tiny):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told to keep memory")
-def test_loading_a_model_hands_back_what_an_earlier_run_freed(tiny):
+@pytest.mark.parametrize("job", ["loading", "sampling"])
+def test_a_new_job_hands_back_what_an_earlier_one_freed(tiny, job):
     def resident():
         return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
-    load(tiny)
+    model = load(tiny)[0]
     keep_freed_memory()
     blocks = [torch.ones(5_000_000) for _ in range(10)]  # 200 MB
     before = resident()
     del blocks
-    load(tiny)
+    if job == "loading":
+        load(tiny)
+    else:
+        generate_tokens(model, [[1, 2]], [], Sampling(max_new_tokens=1))
     assert resident() < before - 150e6
