@@ -47,7 +47,7 @@ class Settings(Checked):
     """Commits, branches or tags to time as well as the working tree."""
     batch_size: PositiveInt = 16
     """Prompts in a step."""
-    steps: PositiveInt = 2
+    steps: PositiveInt = 1
     """Steps in a run."""
     repeats: PositiveInt = 3
     """Runs of each side."""
