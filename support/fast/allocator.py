@@ -5,7 +5,8 @@ import os
 import platform
 
 # Large tensors then get 2 MB pages. PyTorch reads this once, at its first allocation.
-os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+_IS_ON = os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1") == "1"
+_GLIBC = ctypes.CDLL(None) if _IS_ON and platform.libc_ver()[0] == "glibc" else None
 
 
 def keep_freed_memory() -> None:
@@ -14,14 +15,13 @@ def keep_freed_memory() -> None:
     By default it hands each back to the kernel, and every step then pays for page faults on half
     a gigabyte of fresh gradients.
     """
-    if platform.libc_ver()[0] == "glibc" and os.environ.get("THP_MEM_ALLOC_ENABLE") == "1":
+    if _GLIBC:
         trim_threshold, mmap_max = -1, -4  # from <malloc.h>
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_max, 0)
-        mallopt(trim_threshold, 2**31 - 1)
+        _GLIBC.mallopt(mmap_max, 0)
+        _GLIBC.mallopt(trim_threshold, 2**31 - 1)
 
 
 def release_freed_memory() -> None:
     """Hand those blocks back, before a job that needs other sizes. Else the heap creeps up."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
