@@ -21,6 +21,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from support.console import counting
 from support.evaluation.scorer import Scorer
+from support.evaluation.scoring import MOST_SCORED
 from support.evaluation.text_metrics import is_the_answer
 from support.fast.output_layer import fits_in_memory, packed_log_probs, packed_logits
 from support.fast.packing import can_pack
@@ -55,14 +56,14 @@ def compute_token_log_probs(
     learned = labels != IGNORE
     if not can_pack(model, attention_mask, learned):
         output = model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False)
-        logits = output.logits[learned]
+        logits, rows = output.logits[learned], torch.arange(int(learned.sum()))
     elif fits_in_memory(model, learned):  # GPT-2 goes this way
-        logits = packed_logits(model, input_ids, learned)  # the same, with no work on padding
+        logits, rows = packed_logits(model, input_ids, learned)  # equal contexts share a row
     else:
         return packed_log_probs(model, input_ids, labels, learned)  # what follows, in slices
 
-    log_probs = logits.float().log_softmax(dim=-1)  # [learned positions, vocab]
-    picked = log_probs.gather(-1, labels[learned][:, None]).squeeze(-1)  # [learned positions]
+    log_probs = logits.float().log_softmax(dim=-1)  # [rows, vocab]
+    picked = log_probs[rows, labels[learned]]  # [learned positions]
     return picked.new_zeros(labels.shape).masked_scatter(learned, picked)
 
 
@@ -282,8 +283,8 @@ def self_check(reward: Scorer | None, run: Run) -> dict[str, float]:
 
 
 def held_out_reward(reward: Scorer, run: Run) -> dict[str, float]:
-    """Those metrics on up to 100 held-out prompts, and the run's own check."""
-    some = fair_draw(run.held_out_rows, 100)
+    """Those metrics on a draw of the held-out prompts, and the run's own check."""
+    some = fair_draw(run.held_out_rows, MOST_SCORED)
     with run.autocast():
         metrics = greedy_metrics(run.model, run.template, some, reward, run.settings.max_new_tokens)
     return metrics | self_check(reward, run)

@@ -69,11 +69,13 @@ class Scorer:
     def _scores(self, record: Record, replies: Sequence[str]) -> list[float]:
         if lack := self._lack(record, record.cells[0]):
             raise UserError(f"{record.place('The data')}: {lack}")
+        distinct = list(dict.fromkeys(replies))  # a group often holds one reply several times
         if isinstance(self.function, LearnedReward):
-            values = self.function.scores(record.prompt, replies)
+            values = self.function.scores(record.prompt, distinct)
         else:
-            values = [self._call(record, reply) for reply in replies]
-        return list(map(self._number, values, replies))
+            values = [self._call(record, reply) for reply in distinct]
+        scores = dict(zip(distinct, map(self._number, values, distinct), strict=True))
+        return [scores[reply] for reply in replies]
 
     def check_answers(self, records: Sequence[Record], may_skip: bool = False) -> list[Record]:
         """The rows that it can score. Any other is an error, unless `may_skip` is set."""

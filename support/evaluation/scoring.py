@@ -26,7 +26,7 @@ from support.run.data import Data, load_data
 from support.settings import REWARD_DIR, GroupSettings, MachineSettings, TrainSettings
 
 _NEED_ANSWER = ("exact-match", "final-number", "rouge-l")
-_MOST_SCORED = 100  # held-out prompts that are answered at each check
+MOST_SCORED = 100  # held-out prompts that are answered at each check
 _Sides = list[tuple[list[int], list[int]]]  # for each prompt, the ids of two replies
 
 
@@ -158,7 +158,7 @@ def load_data_and_reward(
             "ids. Pass a file of prompts as --val-data, or drop --reward."
         )
     scorable = reward.check_answers(asked, data.settings.skip_bad_rows)
-    scored = fair_draw(scorable, _MOST_SCORED)
+    scored = fair_draw(scorable, MOST_SCORED)
     some = f"{len(scored):,} of the " * (len(scored) < len(data.held_out))
     say(f"Each check scores greedy replies to {some}{count(len(data.held_out), 'held-out row')}.")
     if alone := sum(not row.has_reply for row in data.held_out):

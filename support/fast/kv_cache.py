@@ -17,7 +17,7 @@ class KeyValueCache:
         self._layers: dict[int, list[Tensor]] = {}  # keys, values: [max_rows, heads, room, width]
 
     def fill(self, layer: int, key: Tensor, value: Tensor) -> None:
-        """With the prompts, padded on the right."""
+        """With the prompts, which are distinct and padded on the right."""
         self._layers[layer] = [self._with_room(each.to(value.dtype)) for each in (key, value)]
 
     def branch(self, parents: list[int]) -> list[int]:

@@ -1,4 +1,4 @@
-"""The output layer, run only where a token is learned.
+"""The output layer, run only where a token is learned, and once for each distinct context.
 
 Usually it hands those positions' logits to utils.py. A table too large for memory is never made:
 the log-probabilities are then worked out a slice of the vocabulary at a time.
@@ -49,26 +49,30 @@ def fits_in_memory(model: Any, learned: Tensor) -> bool:
     return int(learned.sum()) * vocabulary <= KEEP_LOGITS
 
 
-def packed_logits(model: Any, input_ids: Tensor, learned: Tensor) -> Tensor:
-    """model(input_ids).logits[learned], up to a constant in each row: [learned, vocab]."""
+def packed_logits(model: Any, input_ids: Tensor, learned: Tensor) -> tuple[Tensor, Tensor]:
+    """Logits [contexts, vocab], and which row of them is each learned position's.
+
+    logits[rows] is model(input_ids).logits[learned], up to a constant in each row.
+    """
     if without_ddp(model) is not model:
         return model(packed_logits, input_ids, learned)
-    hidden, weight = _hidden_states(model, input_ids, learned), model.get_output_embeddings().weight
+    hidden, rows = _hidden_states(model, input_ids, learned)
+    weight = model.get_output_embeddings().weight
     if (dtype := compute_dtype(weight)) == weight.dtype:
         with fast_products(weight):
-            return F.linear(hidden, weight, None)
-    return F.linear(_with_usual_size(hidden), _Centred.apply(weight, dtype))[: len(hidden)]
+            return F.linear(hidden, weight, None), rows
+    return F.linear(_with_usual_size(hidden), _Centred.apply(weight, dtype))[: len(hidden)], rows
 
 
 def packed_log_probs(model: Any, input_ids: Tensor, labels: Tensor, learned: Tensor) -> Tensor:
     """log p(label) at the learned positions and 0 elsewhere: [batch, time]."""
     if without_ddp(model) is not model:
         return model(packed_log_probs, input_ids, labels, learned)
-    hidden, weight = _hidden_states(model, input_ids, learned), model.get_output_embeddings().weight
-    targets, dtype = labels[learned], compute_dtype(weight)
-    padded = _with_usual_size(hidden), weight, _with_usual_size(targets)
+    hidden, rows = _hidden_states(model, input_ids, learned)
+    weight = model.get_output_embeddings().weight
+    dtype = compute_dtype(weight)
     with torch.autocast(weight.device.type, enabled=False):
-        picked = _LogProbs.apply(*padded, dtype)[: len(targets)]
+        picked = _LogProbs.apply(_with_usual_size(hidden), weight, rows, labels[learned], dtype)
     return picked.new_zeros(labels.shape).masked_scatter(learned, picked)
 
 
@@ -80,19 +84,21 @@ def last_hidden_states(model: Any, sequences: Sequence[Sequence[int]]) -> Tensor
     last = ids.new_tensor([len(each) - 1 for each in sequences])[:, None]
     places = torch.arange(ids.shape[1], device=ids.device)
     if is_packed(model):
-        return _hidden_states(model, ids, places == last).float()
+        hidden, rows = _hidden_states(model, ids, places == last)
+        return hidden[rows].float()
     body = without_peft(model).base_model
     output = body(input_ids=ids, attention_mask=(places <= last).long(), use_cache=False)
     return output.last_hidden_state[places == last].float()
 
 
-def _hidden_states(model: Any, input_ids: Tensor, learned: Tensor) -> Tensor:
-    """What the output layer reads at the learned positions: [learned, width]."""
+def _hidden_states(model: Any, input_ids: Tensor, learned: Tensor) -> tuple[Tensor, Tensor]:
+    """What the output layer reads, [contexts, width], and which row is each learned position's."""
     packing = pack(input_ids, learned)
     embedded = model.get_input_embeddings()(packing.tokens)
     with fast_products(embedded):
         hidden = packed_hidden_states(model, packing, embedded)
-    return hidden.index_select(0, packing.slot[:, : input_ids.shape[1]][learned])
+    slots, rows = packing.slot[:, : input_ids.shape[1]][learned].unique(return_inverse=True)
+    return hidden.index_select(0, slots), rows
 
 
 def _with_usual_size(rows: Tensor) -> Tensor:
@@ -113,7 +119,7 @@ class _Centred(torch.autograd.Function):
 
 
 class _LogProbs(torch.autograd.Function):
-    """log_softmax(hidden @ weight.T) at each row's label: [tokens].
+    """log_softmax(hidden @ weight.T)[rows, labels]: [tokens].
 
     F.linear_cross_entropy computes the same, but cannot use `product`. In bf16 it is slower on a
     CPU, needs a centred copy of the whole matrix, and rounds its result to bf16.
@@ -121,33 +127,34 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, dtype: torch.dtype
+        ctx: Any, hidden: Tensor, weight: Tensor, rows: Tensor, labels: Tensor, dtype: torch.dtype
     ) -> Tensor:
         hidden = hidden.to(dtype)
         picked = hidden.new_zeros(len(labels), dtype=torch.float32)
         totals = []
         for index, part in enumerate(centred_slices(weight, dtype)):
-            logits = product(hidden, part.T)  # [tokens, slice]
+            logits = product(hidden, part.T)  # [contexts, slice]
             here = labels // SLICE == index
-            picked[here] = logits[here, labels[here] % SLICE].float()
+            picked[here] = logits[rows[here], labels[here] % SLICE].float()
             totals.append(logits.float().logsumexp(dim=1))
         log_total = torch.stack(totals).logsumexp(dim=0)
-        ctx.save_for_backward(hidden, weight, labels, log_total)
-        return picked - log_total
+        ctx.save_for_backward(hidden, weight, rows, labels, log_total)
+        return picked - log_total[rows]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, labels, log_total = ctx.saved_tensors
+        hidden, weight, rows, labels, log_total = ctx.saved_tensors
+        grad_total = torch.zeros_like(log_total).index_add_(0, rows, -grad)
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for index, part in enumerate(centred_slices(weight, hidden.dtype)):
             logits = product(hidden, part.T)
             # d log p(label) / d logits = onehot(label) - softmax(logits)
-            grad_logits = (logits - log_total[:, None]).exp_().mul_(-grad[:, None])
+            grad_logits = (logits - log_total[:, None]).exp_().mul_(grad_total[:, None])
             here = labels // SLICE == index
-            grad_logits[here, labels[here] % SLICE] += grad[here]
+            grad_logits.index_put_((rows[here], labels[here] % SLICE), grad[here], accumulate=True)
             grad_logits = grad_logits.to(hidden.dtype)
             grad_hidden += product(grad_logits, part)
             if grad_weight is not None:
                 grad_weight[index * SLICE : (index + 1) * SLICE] = product(grad_logits.T, hidden)
-        return grad_hidden, grad_weight, None, None
+        return grad_hidden, grad_weight, None, None, None

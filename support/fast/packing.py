@@ -7,7 +7,7 @@ sides of a pair, therefore share those states, and each distinct beginning is co
              A B E F G        positions       0 1 2 3 2 3 4
 
 Every layer but attention treats tokens one by one, so it runs on the packed row. Attention alone
-sees the rows laid out again, which keeps its cost that of the padded batch.
+sees the rows laid out again, each distinct row once, so it costs no more than in the padded batch.
 """
 
 from types import NoneType
@@ -30,7 +30,8 @@ _REPEAT_KEYS_ON = ("cuda",)
 class Packing(NamedTuple):
     tokens: Tensor  # [packed]
     slot: Tensor  # [batch, time]: where each token lies in the packed row
-    origin: Tensor  # [packed]: where each packed token first stood, in the flattened batch
+    rows: Tensor  # [distinct, time]: the same, without the rows that repeat an earlier one
+    origin: Tensor  # [packed]: where each packed token first stood, in those rows flattened
 
 
 class Relay(nn.Module):
@@ -100,16 +101,18 @@ def pack(input_ids: Tensor, learned: Tensor) -> Packing:
     packed: list[int] = []
     origin: list[int] = []
     slot = []
-    for row, (tokens, length) in enumerate(zip(input_ids.tolist(), needed.tolist(), strict=True)):
+    rows: dict[tuple[int, ...], None] = {}
+    for tokens, length in zip(input_ids.tolist(), needed.tolist(), strict=True):
         path = [-1]
         for position, token in enumerate(tokens[:length]):
             path.append(slots.setdefault((path[-1], token), len(slots)))
             if path[-1] == len(origin):
                 packed.append(token)
-                origin.append(row * time + position)
+                origin.append(len(rows) * time + position)
         slot.append(path[1:] + [0] * (time - length))  # what stands in the padding is never read
+        rows.setdefault(tuple(slot[-1]))
     spare = [0] * (usual_size(len(packed)) - len(packed))  # nor are these
-    return Packing(*map(input_ids.new_tensor, (packed + spare, slot, origin + spare)))
+    return Packing(*map(input_ids.new_tensor, (packed + spare, slot, list(rows), origin + spare)))
 
 
 def packed_hidden_states(
@@ -145,9 +148,9 @@ def _attention(
 
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
 
-    def as_rows(packed: Tensor) -> Tensor:  # -> [batch, heads, time, head width]
-        rows = packed[0].transpose(0, 1).index_select(0, packing.slot.flatten())
-        return rows.unflatten(0, tuple(packing.slot.shape)).transpose(1, 2)
+    def as_rows(packed: Tensor) -> Tensor:  # -> [distinct, heads, time, head width]
+        rows = packed[0].transpose(0, 1).index_select(0, packing.rows.flatten())
+        return rows.unflatten(0, tuple(packing.rows.shape)).transpose(1, 2)
 
     query, key, value = as_rows(query), as_rows(key), as_rows(value)
     if stored:

@@ -6,6 +6,7 @@ from conftest import ARCHITECTURES, load, load_plainly, save_tiny
 
 from data_loader import make_batch, make_example
 from support.fast.matmul import has_onednn, onednn_is_faster
+from support.fast.output_layer import packed_logits
 from support.fast.packing import EXACT_FOR, is_packed, pack
 from utils import compute_token_log_probs
 
@@ -103,6 +104,14 @@ def test_a_shared_beginning_is_computed_once_and_padding_never():
     batch = make_batch(EXAMPLES[:3])
     packing = pack(batch["input_ids"], batch["labels"] != SKIP)
     assert packing.tokens[: packing.slot.max() + 1].tolist() == [5, 6, 7, 8, 9, 300, 11]
+    assert len(packing.rows) == 2  # attention does not see the duplicate
+
+
+def test_equal_contexts_share_a_row_of_logits(tiny):
+    batch = make_batch(EXAMPLES[:3])
+    logits, rows = packed_logits(load(tiny)[0], batch["input_ids"], batch["labels"] != SKIP)
+    assert len(logits) == 5
+    assert rows.tolist() == [0, 1, 2, 3, 0, 1, 4, 0, 1, 4]
 
 
 @pytest.mark.parametrize("keep_logits", [0, 10**9], ids=["sliced", "whole"])
