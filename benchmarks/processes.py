@@ -2,6 +2,7 @@
 
 import io
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -14,12 +15,18 @@ from typing import NamedTuple
 from support.errors import UserError
 
 PROJECT = Path(__file__).resolve().parent.parent
+PRODUCTS = PROJECT / "benchmarks" / "products.py"
 
 
 class Cost(NamedTuple):
     seconds: float
     gigabytes: float
     output: str
+
+    @property
+    def products(self) -> float:
+        """The seconds in matrix products, of a script that PRODUCTS ran."""
+        return float(self.output.split()[-1])
 
 
 def run(
@@ -45,12 +52,13 @@ def run(
 
 
 def unpack(commit: str, folder: Path) -> Path:
-    """The project as it was at that commit."""
+    """The project as it was at that commit, but with these benchmarks."""
     command = ["git", "archive", "--format=zip", commit]
     done = subprocess.run(command, cwd=PROJECT, capture_output=True, check=False)
     if done.returncode:
         raise UserError(f"git does not know the commit {commit}. Fetch the whole history.")
     zipfile.ZipFile(io.BytesIO(done.stdout)).extractall(folder)
+    shutil.copytree(PROJECT / "benchmarks", folder / "benchmarks", dirs_exist_ok=True)
     return folder
 
 

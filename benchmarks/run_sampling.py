@@ -1,4 +1,4 @@
-"""Times the sampler of whichever commit is on the path. benchmarks/sampling.py starts it."""
+"""Times the sampler of the commit that it runs in. benchmarks/sampling.py starts it."""
 
 import json
 import time
@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 import tyro
 
+from benchmarks.products import timed_products
 from support.fast.allocator import keep_freed_memory
 from support.lm.devices import Machine
 from support.lm.models import load_model
@@ -24,10 +25,11 @@ def main(model: str, prompts: Path, group_size: int, max_new_tokens: int) -> Non
     generate_tokens(policy, warm_up, template.stop_ids, sampling, seed=0)
 
     replies, start = [], time.perf_counter()
-    for seed, step in enumerate(steps):
-        rows = [prompt for prompt in step for _ in range(group_size)]
-        replies += generate_tokens(policy, rows, template.stop_ids, sampling, seed)
-    print(json.dumps([time.perf_counter() - start, replies]))
+    with timed_products() as products:
+        for seed, step in enumerate(steps):
+            rows = [prompt for prompt in step for _ in range(group_size)]
+            replies += generate_tokens(policy, rows, template.stop_ids, sampling, seed)
+    print(json.dumps([time.perf_counter() - start, replies, sum(products)]))
 
 
 if __name__ == "__main__":

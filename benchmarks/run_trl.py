@@ -16,7 +16,7 @@ from transformers import (
     AutoTokenizer,
 )
 
-from rewards import one_sentence
+from sql_reward import same_result
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Settings:
     """Of a tuned run. On a CPU, written-out attention is no slower than the fused kernel on
     short rows."""
     group_size: int = 8
-    max_new_tokens: int = 48
+    max_new_tokens: int = 64
 
 
 class TimedDPOTrainer(trl.DPOTrainer):
@@ -66,8 +66,8 @@ def load(settings: Settings) -> Any:
     )
 
 
-def rule(completions: list[str], **_: Any) -> list[float]:
-    return [one_sentence("", reply, "") for reply in completions]
+def rule(completions: list[str], answer: list[str], **_: Any) -> list[float]:
+    return list(map(same_result, completions, map(json.loads, answer)))
 
 
 def main(settings: Settings) -> None:
@@ -99,6 +99,9 @@ def main(settings: Settings) -> None:
         for row in rows:
             prompt, *replies = (len(tokenizer.encode(text)) for text in row.values())
             row["length"] = prompt + max(replies)
+
+    if settings.method == "grpo":  # a column has one type, and the answers mix text and numbers
+        rows = [row | {"answer": json.dumps(row["answer"])} for row in rows]
 
     shared = {"train_dataset": Dataset.from_list(rows), "processing_class": tokenizer}
     if settings.method == "sft":

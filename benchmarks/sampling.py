@@ -7,23 +7,21 @@ each in a process of its own, and loading is not timed. Run nothing else meanwhi
 
 import json
 import shutil
-import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from http.client import HTTPConnection
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from pydantic import PositiveInt
 
 from benchmarks.processes import PROJECT, run, spread, unpack
+from benchmarks.servers import free_port, serving
 from support.cli import run_script
 from support.console import say, show_table
 from support.errors import UserError
@@ -33,8 +31,13 @@ from support.settings import Checked
 from utils import load_tokenizer
 
 Ids = list[list[int]]
-Timed = tuple[float, Ids]  # the seconds, and the replies
 GROUP_SIZE, MAX_NEW_TOKENS = 8, 64
+
+
+class Timed(NamedTuple):
+    seconds: float
+    replies: Ids
+    products: float = 0.0  # the seconds in matrix products, where they are known
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,60 +54,30 @@ class Settings(Checked):
     """Steps in a run."""
     repeats: PositiveInt = 3
     """Runs of each side."""
-    server_flags: str = "--parallel 64 --ctx-size 16384 --no-kv-unified --cache-ram 0"
+    server_flags: str = "--parallel 64 --ctx-size 8192 --kv-unified --cache-ram 0"
     """For llama-server."""
 
 
 def ours(code: Path, model: Path, prompts: Path) -> Timed:
-    script = PROJECT / "benchmarks" / "run_sampling.py"
-    flags = ("--group-size", GROUP_SIZE, "--max-new-tokens", MAX_NEW_TOKENS)
-    cost = run(
-        script, "--model", model, "--prompts", prompts, *flags, env={"PYTHONPATH": str(code)}
-    )
-    seconds, replies = json.loads(cost.output.splitlines()[-1])
-    return seconds, replies
-
-
-def _ask(port: int, path: str, body: object = None) -> Any:
-    connection = HTTPConnection("127.0.0.1", port)
-    connection.request("POST" if body else "GET", path, json.dumps(body) if body else None)
-    response = connection.getresponse()
-    if response.status != 200:
-        raise ConnectionError(f"llama-server answered: {response.read()!r}")
-    return json.load(response)
-
-
-@contextmanager
-def _server(file: Path, flags: str) -> Iterator[int]:
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
-    command = f"llama-server --port {port} --threads {torch.get_num_threads()} {flags}".split()
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen([*command, "--model", file], stdout=quiet, stderr=quiet) as server:
-        try:
-            while server.poll() is None:
-                time.sleep(0.5)
-                with suppress(ConnectionError):  # it is still loading
-                    _ask(port, "/health")
-                    break
-            else:
-                raise UserError("llama-server did not start. Check --server-flags.")
-            yield port
-        finally:
-            server.kill()
+    flags = ("--model", model, "--prompts", prompts)
+    sizes = ("--group-size", GROUP_SIZE, "--max-new-tokens", MAX_NEW_TOKENS)
+    cost = run("-m", "benchmarks.run_sampling", *flags, *sizes, cwd=code)
+    return Timed(*json.loads(cost.output.splitlines()[-1]))
 
 
 def theirs(file: Path, steps: list[Ids], flags: str) -> Timed:
     """One request holds a step's prompts. The server reads each once, and batches the replies."""
     options = {"samplers": ["temperature"], "temperature": 1.0, "n_predict": MAX_NEW_TOKENS}
     options |= {"return_tokens": True, "response_fields": ["tokens"]}
-    with _server(file, flags) as port:
-        _ask(port, "/completion", options | {"prompt": steps[0]})
+    port = free_port()
+    command = f"llama-server --port {port} --threads {torch.get_num_threads()} {flags}".split()
+    with serving([*command, "--model", file], port, "health", folder=file.parent) as call:
+        call("completion", prompt=steps[0], **options)
         replies, start = [], time.perf_counter()
         for step in steps[1:]:
-            answers = _ask(port, "/completion", options | {"prompt": step, "n_cmpl": GROUP_SIZE})
+            answers = call("completion", prompt=step, n_cmpl=GROUP_SIZE, **options)
             replies += [answer["tokens"] for answer in answers]
-        return time.perf_counter() - start, replies
+        return Timed(time.perf_counter() - start, replies)
 
 
 def _distinct(replies: Ids) -> float:
@@ -137,15 +110,17 @@ def main(settings: Settings) -> None:
         for _ in range(settings.repeats):
             for name, side in sides.items():
                 runs[name].append(side())
-                say(f"  {name}: {runs[name][-1][0]:.1f} s", "dim")
+                say(f"  {name}: {runs[name][-1].seconds:.1f} s", "dim")
 
     rows = []
     for name, found in runs.items():
-        seconds, replies = [each for each, _ in found], found[0][1]
-        ratios = [each / own for each, (own, _) in zip(seconds, runs["ours"], strict=True)]
+        seconds, replies = [each.seconds for each in found], found[0].replies
+        ratios = [each / own.seconds for each, own in zip(seconds, runs["ours"], strict=True)]
+        limit = spread([each.products for each in found]) if found[0].products else ""
         alike = f"{len(replies)}", f"{fmean(map(len, replies)):.1f}", f"{_distinct(replies):.1f}"
-        rows.append([name, spread(seconds), spread(ratios, ".2f"), *alike])
-    show_table(["", "seconds", "times ours", "replies", "tokens each", "distinct in a group"], rows)
+        rows.append([name, spread(seconds), limit, spread(ratios, ".2f"), *alike])
+    headings = ["seconds", "products", "times ours", "replies", "tokens each", "distinct of 8"]
+    show_table(["", *headings], rows)
 
 
 if __name__ == "__main__":

@@ -10,12 +10,12 @@ import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import NonNegativeInt, PositiveInt
 
-from benchmarks.processes import run, spread
+from benchmarks.processes import PRODUCTS, PROJECT, run, spread
 from support.cli import run_script
 from support.console import heading, say, show_table
 from support.errors import UserError
@@ -34,7 +34,8 @@ OURS, TUNED = "ours", "TRL, tuned"  # both with our allocator settings
 OURS_PLAIN, TUNED_PLAIN = "ours, allocator left alone", "TRL, tuned, allocator left alone"
 DEFAULTS = "TRL, defaults"
 LONG_ROWS, TEST_ROWS = 32, 110
-_GRPO_PROMPTS, _GRPO_BATCH = 24, 4  # each prompt gets 8 replies of up to 48 tokens
+_GRPO_BATCH = 4  # prompts in a step. Each gets 8 replies of up to 64 tokens.
+_SQL_REWARD, _SQL_ROWS = "sql_reward.py:same_result", Path("sql/practice.jsonl")
 _RATES = {"sft": 1e-4, "dpo": 1e-5, "reward": 1e-4, "grpo": 1e-5}
 
 
@@ -48,6 +49,10 @@ class Settings(Checked):
     """Rows for perplexity and generation. By default the next 110 rows of --data."""
     model: str = GPT2
     """The model that every run starts from."""
+    sql_model: Path = Path("reports/practice/sft")
+    """The model that GRPO starts from. practice.py makes it, and the task in sql/."""
+    grpo_steps: PositiveInt = 6
+    """Steps of GRPO."""
     parts: tuple[Part, ...] = ("sft", "dpo", "reward", "grpo", "long", "generation", "start-up")
     """What to measure."""
     max_rows: PositiveInt = 320
@@ -85,17 +90,17 @@ class Benchmark:
             return {"prompt": prompt, "chosen": record.reply, "rejected": record.rejected or ""}
         return {"prompt": prompt, "completion": record.reply}
 
-    def write(self, name: str, rows: Iterable[dict[str, str]]) -> Path:
+    def write(self, name: str, rows: Iterable[dict[str, Any]]) -> Path:
         path = self.folder / f"{name}.jsonl"
         path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
         return path
 
     def train(self, who: str, method: str, data: Path, max_length: int = 256) -> tuple[float, ...]:
-        """(seconds of training, seconds of the whole process, peak GB, steps)"""
+        """Seconds of training, of products and of the whole process; peak GB; steps."""
         output = self.folder / f"{data.stem}-{who}"
         model, batch_size = full_name(self.settings.model), self.settings.batch_size
         if method == "grpo":
-            model, batch_size = str(self.sft_model()), _GRPO_BATCH
+            model, batch_size = str(self.settings.sql_model), _GRPO_BATCH
         flags: list[object] = [
             *("--data", data, "--model", model, "--output-dir", output),
             *("--precision", self.precision, "--batch-size", batch_size),
@@ -106,17 +111,18 @@ class Benchmark:
             flags += ["--device", "cpu", "--val-fraction", 0, "--eval-every", 10**9]
             flags += ["--epochs", 1, "--template-completions", False, "--overwrite"]
             flags += ["--check-prompts", 0] * (method in ("dpo", "grpo"))  # TRL sets none aside
-            flags += ["--reward", "one-sentence", "--max-new-tokens", 48] * (method == "grpo")
+            flags += ["--reward", _SQL_REWARD, "--max-new-tokens", 64] * (method == "grpo")
             env = {"THP_MEM_ALLOC_ENABLE": "0"} if who == OURS_PLAIN else {}
-            cost = run(f"{method}_train.py", *flags, "--template", "instruction", env=env)
+            cost = run(PRODUCTS, f"{method}_train.py", *flags, "--template", "instruction", env=env)
         else:
             flags += ["--no-tuned"] * (who == DEFAULTS) + ["--allocator"] * (who == TUNED)
             flags += ["--attention", "sdpa"] * (max_length > 256)
             env = {"THP_MEM_ALLOC_ENABLE": "1"} if who == TUNED else {}
-            cost = run("-m", "benchmarks.run_trl", "--method", method, *flags, env=env)
+            env["PYTHONPATH"] = str(PROJECT)
+            cost = run(PRODUCTS, "benchmarks/run_trl.py", "--method", method, *flags, env=env)
         last = read_metrics(output)[-1]
         say(f"  {who}: {last['seconds']:.1f} s, {cost.gigabytes:.2f} GB", "dim")
-        return last["seconds"], cost.seconds, cost.gigabytes, last["step"]
+        return last["seconds"], cost.products, cost.seconds, cost.gigabytes, last["step"]
 
     def race(
         self, method: str, data: Path, side_repeats: NonNegativeInt, max_length: int = 256
@@ -130,16 +136,18 @@ class Benchmark:
                     runs[who].append(self.train(who, method, data, max_length))
         rows = []
         for who, results in runs.items():
-            seconds, whole, memory, steps = map(list, zip(*results, strict=True))
+            seconds, products, whole, memory, steps = map(list, zip(*results, strict=True))
             ratios = [theirs / ours[0] for theirs, ours in zip(seconds, runs[OURS], strict=False)]
             cells = (
                 spread(seconds),
+                spread(products),
                 spread(ratios, ".2f"),
                 spread(whole, ".0f"),
                 spread(memory, ".2f"),
             )
             rows.append([who, f"{steps[0]:.0f}", *cells])
-        show_table(["", "steps", "training s", "times ours", "whole process s", "peak GB"], rows)
+        headings = ["steps", "training s", "products s", "times ours", "process s", "peak GB"]
+        show_table(["", *headings], rows)
 
     def sft(self) -> None:
         self.race("sft", self.sft_file, self.settings.side_repeats)
@@ -175,8 +183,14 @@ class Benchmark:
         self.race("reward", self.write("reward", self.pairs()), side_repeats=0)
 
     def grpo(self) -> None:
-        """From our SFT model, by the rule one-sentence. Each side samples its own replies."""
-        rows = map(self.row, self.records[:_GRPO_PROMPTS])
+        """On the SQL task. Each side samples its own replies."""
+        if not (self.settings.sql_model.is_dir() and _SQL_ROWS.is_file()):
+            raise UserError("GRPO is timed on the SQL task. Run practice.py first.")
+        records = read_data_file(_SQL_ROWS, needs_reply=False).records
+        rows = (
+            {"prompt": self.row(record)["prompt"], "answer": record.answer}
+            for record in records[: self.settings.grpo_steps * _GRPO_BATCH]
+        )
         self.race("grpo", self.write("grpo", rows), side_repeats=0)
 
     def long(self) -> None:

@@ -7,7 +7,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.processes import PROJECT, Cost, run, unpack
+from benchmarks.processes import PRODUCTS, PROJECT, Cost, run, unpack
 from quickstart import STEPS
 from support.cli import run_script
 from support.console import say, show_table
@@ -30,10 +30,14 @@ def _time(code: Path, folder: Path, precision: Precision) -> list[Cost]:
     costs = []
     for step in STEPS:
         flags = ["--device", "cpu", "--precision", precision] if step != STEPS[0] else []
-        costs.append(cost := run(code / step, *flags, cwd=folder))
+        costs.append(cost := run(PRODUCTS, code / step, *flags, cwd=folder))
         (folder / step).with_suffix(".log").write_text(cost.output, encoding="utf-8")
         say(f"{folder.name}, {step}: {cost.seconds:.0f} s", "dim")
     return costs
+
+
+def _with_sum(seconds: list[float]) -> list[str]:
+    return [f"{each:.0f}" for each in (*seconds, sum(seconds))]
 
 
 def main(settings: Settings) -> None:
@@ -45,11 +49,9 @@ def main(settings: Settings) -> None:
         rows = []
         for name, code in (sides | {"working-tree": PROJECT}).items():
             costs = _time(code, (settings.output_dir or Path(scratch)) / name, settings.precision)
-            seconds = [cost.seconds for cost in costs]
-            peak = max(cost.gigabytes for cost in costs)
-            rows.append(
-                [name, *(f"{each:.0f}" for each in (*seconds, sum(seconds))), f"{peak:.1f}"]
-            )
+            peak = f"{max(cost.gigabytes for cost in costs):.1f}"
+            rows.append([name, *_with_sum([cost.seconds for cost in costs]), peak])
+            rows.append(["its products", *_with_sum([cost.products for cost in costs]), ""])
     show_table(["seconds", *STEPS, "in all", "peak GB"], rows)
 
 
