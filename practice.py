@@ -48,7 +48,7 @@ RECIPES: dict[str, tuple[Callable[..., Model], dict[str, Any]]] = {
     "control": (train_sft, SFT | {"max_steps": 120}),
     "rejection": (train_rejection, {}),
     "dpo": (train_dpo, PAIRS | {"num_pairs": 640, "learning_rate": 3e-5, "sft_weight": 10}),
-    "grpo": (train_grpo, {"max_steps": 39, "batch_size": 8, "learning_rate": 3e-5}),
+    "grpo": (train_grpo, {"max_steps": 64, "batch_size": 8, "learning_rate": 3e-5}),
 }
 
 
