@@ -33,8 +33,8 @@ def timed_products() -> Iterator[list[float]]:
         for name in ("mm", "addmm"):
             kernel = torch.library.get_kernel(f"aten::{name}", "CPU").call_boxed
             library.impl(name, partial(timed, kernel), "CPU", with_keyset=True)
-        if kernel := getattr(torch.ops.mkldnn, "_linear_pointwise", None):  # support/fast calls it
-            onednn = partial(timed, kernel)
+        if linear := getattr(torch.ops.mkldnn, "_linear_pointwise", None):  # support/fast calls it
+            onednn = partial(timed, linear)
             stack.enter_context(patch.object(torch.ops.mkldnn, "_linear_pointwise", onednn))
         yield seconds
 
