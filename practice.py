@@ -116,7 +116,7 @@ def examine(file: Path, names: list[str], settings: PracticeSettings) -> dict[st
 
 def show(marks: dict[str, Any], runs: dict[str, Any]) -> None:
     def cell(found: dict[str, float] | None, sign: str) -> str:
-        percent = {key: f"{100 * value:{sign}z.0f}" for key, value in (found or {}).items()}
+        percent = {key: f"{100 * value:{sign}.0f}" for key, value in (found or {}).items()}
         return "{value} ({low} to {high})".format_map(percent) if found else ""
 
     columns = {"right": "", "over_sft": "+", "over_control": "+"}
