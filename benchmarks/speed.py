@@ -15,7 +15,7 @@ from typing import Any, Literal
 import torch
 from pydantic import NonNegativeInt, PositiveInt
 
-from benchmarks.processes import PRODUCTS, PROJECT, run, spread
+from benchmarks.processes import PRODUCTS, run, spread
 from support.cli import run_script
 from support.console import heading, say, show_table
 from support.errors import UserError
@@ -114,15 +114,16 @@ class Benchmark:
             flags += ["--reward", _SQL_REWARD, "--max-new-tokens", 64] * (method == "grpo")
             env = {"THP_MEM_ALLOC_ENABLE": "0"} if who == OURS_PLAIN else {}
             cost = run(PRODUCTS, f"{method}_train.py", *flags, "--template", "instruction", env=env)
+            products = cost.products
         else:
             flags += ["--no-tuned"] * (who == DEFAULTS) + ["--allocator"] * (who == TUNED)
             flags += ["--attention", "sdpa"] * (max_length > 256)
             env = {"THP_MEM_ALLOC_ENABLE": "1"} if who == TUNED else {}
-            env["PYTHONPATH"] = str(PROJECT)
-            cost = run(PRODUCTS, "benchmarks/run_trl.py", "--method", method, *flags, env=env)
+            cost = run("-m", "benchmarks.run_trl", "--method", method, *flags, env=env)
+            products = 0.0  # not known: products.py sees only the kernels that our scripts use
         last = read_metrics(output)[-1]
         say(f"  {who}: {last['seconds']:.1f} s, {cost.gigabytes:.2f} GB", "dim")
-        return last["seconds"], cost.products, cost.seconds, cost.gigabytes, last["step"]
+        return last["seconds"], products, cost.seconds, cost.gigabytes, last["step"]
 
     def race(
         self, method: str, data: Path, side_repeats: NonNegativeInt, max_length: int = 256
@@ -140,7 +141,7 @@ class Benchmark:
             ratios = [theirs / ours[0] for theirs, ours in zip(seconds, runs[OURS], strict=False)]
             cells = (
                 spread(seconds),
-                spread(products),
+                spread(products) if any(products) else "",
                 spread(ratios, ".2f"),
                 spread(whole, ".0f"),
                 spread(memory, ".2f"),
