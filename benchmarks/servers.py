@@ -29,7 +29,7 @@ def serving(
     def call(path: str, **body: Any) -> Any:
         data = json.dumps(body).encode() if body else None
         request = Request(f"http://127.0.0.1:{port}/{path}", data)
-        with build_opener(ProxyHandler({})).open(request, timeout=300) as response:
+        with build_opener(ProxyHandler({})).open(request, timeout=120) as response:
             return json.load(response)
 
     log = Path(folder, f"server-{port}.log")
