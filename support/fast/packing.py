@@ -13,18 +13,15 @@ sees the rows laid out again, each distinct row once, so it costs no more than i
 from types import NoneType
 from typing import Any, NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from support.fast.attention import causal_attention
 from support.fast.kv_cache import KeyValueCache
 
 # Architectures that are plain causal attention followed by one matrix product. Any other (soft-
 # capped or scaled logits, sliding windows, recurrent layers) runs as transformers wrote it.
 EXACT_FOR = ("gpt2", "llama", "qwen2", "qwen3")
 _NAME = "packed"
-# CUDA's memory-efficient attention refuses enable_gqa, and flash attention needs 16 bits and a GPU
-# newer than a T4. What is left builds the whole table of scores.
-_REPEAT_KEYS_ON = ("cuda",)
 
 
 class Packing(NamedTuple):
@@ -155,9 +152,5 @@ def _attention(
     query, key, value = as_rows(query), as_rows(key), as_rows(value)
     if stored:
         stored.fill(module.layer_idx, key, value)
-    if (group := query.shape[1] // key.shape[1]) > 1 and key.device.type in _REPEAT_KEYS_ON:
-        key, value, group = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), 1
-    mixed = F.scaled_dot_product_attention(
-        query, key, value, is_causal=True, scale=options["scaling"], enable_gqa=group > 1
-    )
+    mixed = causal_attention(query, key, value, options["scaling"])
     return mixed.transpose(1, 2).flatten(0, 1).index_select(0, packing.origin)[None], None

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -67,10 +66,12 @@ def decoders(
 ) -> Iterator[tuple[list[int], Tree]]:
     """A batch at a time: its prompts' indices, and a decoder that has read them."""
     release_freed_memory()  # such as the gradients of a training step
-    products = Prepacked() if suits_prepacking(model, len(prompts)) else None  # for all batches
+    packed, products = use_cache and is_packed(model), None
+    if packed and prompts and suits_prepacking(model, len(prompts)):
+        products = Prepacked(model.get_output_embeddings().weight)  # for all batches
     for batch in _batches_of_prompts(model, prompts, limits):
         read: Callable[[list[list[int]]], Rows] = partial(Decoder, model, use_cache=use_cache)
-        if use_cache and is_packed(model):
+        if packed:
             read = partial(_PackedDecoder, model, max_rows=len(batch), products=products)
         yield batch, Tree([prompts[row] for row in batch], read)
 
@@ -147,24 +148,24 @@ class _PackedDecoder:
     def __init__(
         self, model: Any, prompts: list[list[int]], max_rows: int, products: Prepacked | None
     ) -> None:
-        self.model, self.weight = model, model.get_output_embeddings().weight
-        self.head = list(centred_slices(self.weight, compute_dtype(self.weight)))
-        self.products = products
+        self.model, self.products, weight = model, products, model.get_output_embeddings().weight
+        self.head = [] if products else list(centred_slices(weight, compute_dtype(weight)))
         self.places = list(range(len(prompts)))  # where each row lies in the cache
         ids = pad_sequence([torch.tensor(ids) for ids in prompts], True).to(model.device)
         self.cache = KeyValueCache(ids.new_tensor([len(each) for each in prompts]), max_rows)
         is_last = torch.arange(ids.shape[1], device=ids.device) == self.cache.lengths[:, None] - 1
         packing = pack(ids, is_last)
         embedded = model.get_input_embeddings()(packing.tokens)
-        with fast_products(embedded):
+        # With this many rows the copies gain nothing in fp32. In bf16 they spare autocast its own.
+        with products if products and products.dtype != weight.dtype else fast_products(embedded):
             hidden = packed_hidden_states(model, packing, embedded, self.cache)
         self.hidden = hidden[packing.slot[:, : ids.shape[1]][is_last]]
 
     def next_logits(self) -> Tensor:
-        if not self.products:
-            return _logits(self.hidden[self.places], self.head)
-        with self.products:
-            return _checked(F.linear(self.hidden[self.places], self.weight, None))
+        hidden = self.hidden[self.places]
+        return (
+            _checked(self.products.logits(hidden)) if self.products else _logits(hidden, self.head)
+        )
 
     def extend(self, parents: list[int], tokens: list[int]) -> None:
         self.places = self.cache.branch([self.places[row] for row in parents])

@@ -5,6 +5,7 @@ import torch
 from conftest import ARCHITECTURES, load, load_plainly, save_tiny
 
 from data_loader import make_batch, make_example
+from support.fast.attention import causal_attention
 from support.fast.matmul import has_onednn, onednn_is_faster
 from support.fast.output_layer import packed_logits
 from support.fast.packing import EXACT_FOR, is_packed, pack
@@ -150,3 +151,18 @@ def test_bf16_gradients_are_the_naive_fp32_ones(tmp_path, monkeypatch, kind, kee
     with torch.autocast("cpu", torch.bfloat16):
         ours = compute_token_log_probs(model, **batch)
     assert 0 < worst_gradient_error(model, ours, peer, naive(peer, **batch)) < 0.03
+
+
+@pytest.mark.parametrize("longest", [0, 512], ids=["fused", "written out"])
+def test_bf16_attention_with_shared_keys_is_the_naive_formula(monkeypatch, longest):
+    monkeypatch.setattr("support.fast.attention.MAX_WRITTEN_OUT", longest)
+    draw = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(2, heads, 9, 16, generator=draw).requires_grad_() for heads in (6, 2, 2)]
+    query, key, value = inputs
+    key, value = key[:, [0, 0, 0, 1, 1, 1]], value[:, [0, 0, 0, 1, 1, 1]]
+    weights = (0.3 * query @ key.mT).exp().tril()
+    expected = weights / weights.sum(dim=-1, keepdim=True) @ value
+    found = causal_attention(*(each.bfloat16() for each in inputs), scale=0.3).float()
+    pull = torch.randn(found.shape, generator=draw)
+    ours, exact = ([out, *torch.autograd.grad(out, inputs, pull)] for out in (found, expected))
+    assert max((a - b).norm() / b.norm() for a, b in zip(ours, exact, strict=True)) < 0.02

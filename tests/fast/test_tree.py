@@ -8,6 +8,8 @@ import torch
 from conftest import ARCHITECTURES, load, load_plainly, save_tiny
 
 from support.fast.kv_cache import KeyValueCache
+from support.fast.prepacked import suits_prepacking
+from support.lm.decoding import decoders
 from utils import Sampling, choose_tokens, generate_tokens, stream_tokens
 
 # Groups that are not side by side, and a prompt that is the beginning of another.
@@ -126,3 +128,21 @@ def test_in_bf16_a_reply_is_as_unsure_in_a_tree_as_alone(tmp_path, kind):
             list(stream_tokens(model, [[5, 6, 7]], [], sampling, [seed], entropies=[alone := []]))
             assert alone == pytest.approx(expected, abs=0.05)
     assert len(set(map(tuple, together))) > 1
+
+
+@pytest.mark.parametrize("prepacked", [False, True])
+def test_bf16_decoding_stays_precise_when_logits_lie_far_from_zero(tiny, monkeypatch, prepacked):
+    model = load(tiny)[0]
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach() - 2)
+    model.transformer.ln_f.bias.data += 1  # every logit is now near -100, as in real GPT-2
+    with torch.no_grad():
+        expected = model(torch.tensor([[5, 6, 7, 8]])).logits[0, -2:].log_softmax(dim=-1)
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        if prepacked and not suits_prepacking(model, rows=1):
+            pytest.skip("oneDNN has no bf16 for this processor")
+        monkeypatch.setattr("support.lm.decoding.suits_prepacking", lambda *_: prepacked)
+        [(_, tree)] = decoders(model, [[5, 6, 7]], [2], use_cache=True)
+        first = tree.next_logits()[0]
+        tree.append(torch.tensor([8]), keep=[0])
+        found = torch.cat([first, tree.next_logits()[0]]).log_softmax(dim=-1)
+    assert 0 < (found - expected).abs().max() < 0.02
