@@ -3,10 +3,12 @@
 import ctypes
 import os
 import platform
+import time
 
 # Large tensors then get 2 MB pages. PyTorch reads this once, at its first allocation.
 _IS_ON = os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1") == "1"
 _GLIBC = ctypes.CDLL(None) if _IS_ON and platform.libc_ver()[0] == "glibc" else None
+_released_at = -float("inf")
 
 
 def keep_freed_memory() -> None:
@@ -21,7 +23,12 @@ def keep_freed_memory() -> None:
         _GLIBC.mallopt(trim_threshold, 2**31 - 1)
 
 
-def release_freed_memory() -> None:
-    """Hand those blocks back, before a job that needs other sizes. Else the heap creeps up."""
-    if _GLIBC:
+def release_freed_memory(unless_within: float = 0) -> None:
+    """Hand those blocks back, before a job that needs other sizes. Else the heap creeps up.
+
+    Fetching them again takes time, so a frequent caller says how many seconds must lie between.
+    """
+    global _released_at
+    if _GLIBC and time.monotonic() - _released_at >= unless_within:
         _GLIBC.malloc_trim(0)
+        _released_at = time.monotonic()

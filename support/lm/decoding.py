@@ -65,7 +65,7 @@ def decoders(
     model: Any, prompts: Sequence[list[int]], limits: Sequence[int], use_cache: bool
 ) -> Iterator[tuple[list[int], Tree]]:
     """A batch at a time: its prompts' indices, and a decoder that has read them."""
-    release_freed_memory()  # such as the gradients of a training step
+    release_freed_memory(unless_within=20)  # such as the gradients of a training step
     packed, products = use_cache and is_packed(model), None
     if packed and prompts and suits_prepacking(model, len(prompts)):
         products = Prepacked(model.get_output_embeddings().weight)  # for all batches

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 from conftest import load
 
+from support.fast.allocator import release_freed_memory
 from support.lm.devices import choose_machine, set_up_machine
 from support.settings import MachineSettings
 
@@ -18,3 +19,14 @@ def test_only_setting_up_seeds_and_tunes_the_allocator(tiny, monkeypatch):
     assert not calls
     set_up_machine(MachineSettings(seed=5))
     assert calls == [5, "allocator", "allocator"]
+
+
+def test_sampling_hands_memory_back_now_and_then_but_loading_always(monkeypatch):
+    clock, released = SimpleNamespace(), []
+    glibc = SimpleNamespace(malloc_trim=lambda _: released.append(clock.monotonic()))
+    for name, value in {"_GLIBC": glibc, "time": clock, "_released_at": -100}.items():
+        monkeypatch.setattr(f"support.fast.allocator.{name}", value)
+    for now, gap in [(0, 20), (15, 20), (25, 20), (26, 0), (45, 20)]:
+        clock.monotonic = lambda now=now: now
+        release_freed_memory(unless_within=gap)
+    assert released == [0, 25, 26]
