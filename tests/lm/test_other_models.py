@@ -170,7 +170,7 @@ def test_a_model_that_was_dropped_is_gone_once_the_next_is_loaded(tiny):
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told to keep memory")
 @pytest.mark.parametrize("job", ["loading", "sampling"])
-def test_a_new_job_hands_back_what_an_earlier_one_freed(tiny, job):
+def test_a_new_job_hands_back_what_an_earlier_one_freed(tiny, job, monkeypatch):
     def resident():
         return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
@@ -182,5 +182,6 @@ def test_a_new_job_hands_back_what_an_earlier_one_freed(tiny, job):
     if job == "loading":
         load(tiny)
     else:
+        monkeypatch.setattr("support.fast.allocator._released_at", -float("inf"))
         generate_tokens(model, [[1, 2]], [], Sampling(max_new_tokens=1))
     assert resident() < before - 150e6
