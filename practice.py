@@ -4,7 +4,7 @@ Reads the task in sql/, which it makes if need be. Writes the trained models, re
 right_vs_time.png in reports/practice.
 
 The one idea: a gain needs a control. Each method starts from the same SFT model and gets about the
-same time. Plain SFT, on the rows that the model already had, gets at least as much.
+same time. So does plain SFT, on the rows that the model already had.
 """
 
 import json
@@ -40,7 +40,7 @@ from utils import Sampling
 Method = Literal["rejection", "dpo", "grpo"]
 
 # The rates were chosen on the validation rows of another draw of the task, sql_task.py --seed 100.
-# The sizes give the three methods about the same time, and the control somewhat more.
+# The sizes give the three methods and the control about the same time.
 SFT = {"learning_rate": 2e-4, "warmup_steps": 3}
 PAIRS = {"pairs_from": "best-of-n", "num_samples": 8, "val_data": None, "val_fraction": 0}
 RECIPES: dict[str, tuple[Callable[..., Model], dict[str, Any]]] = {
