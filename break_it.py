@@ -5,7 +5,8 @@ Reads the shipped data and GPT-2. Writes reports/break_it.png, and no checkpoint
 The one idea: none of these mistakes raises an error, and the lowest loss is not the right run's.
 """
 
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,9 +17,19 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from data_loader import Batch, Example, build_examples, collate_fn, in_groups, plan_steps
+from data_loader import (
+    Batch,
+    Example,
+    build_examples,
+    collate_fn,
+    in_groups,
+    make_example,
+    plan_steps,
+    tokenize,
+)
 from dpo_pairs import Pair, build_pairs
 from dpo_train import DPOSettings, dpo_loss, reply_log_probs
+from rollouts import roll_out
 from sft_train import batch_loss
 from support.cli import run_script
 from support.console import excerpt, heading, progress_bar, say, show_table, warn
@@ -27,14 +38,34 @@ from support.errors import UserError
 from support.evaluation.experiments import plot_curves
 from support.lm.devices import Machine, set_up_machine
 from support.lm.models import Model, load_model
+from support.lm.templates import Template
+from support.lm.tool_turns import RESULT, as_short_text
 from support.outputs import check_outputs, writing
+from support.reward.tools import load_tools
 from support.rows.reading import SHIPPED_DATA, SHIPPED_PAIRS
-from support.rows.records import DEMO_PROMPTS, IGNORE, ask
-from support.settings import GPT2, MachineSettings, OutputSettings, TrainSettings
-from utils import Sampling, compute_token_log_probs, create_optimizer, generate_replies
+from support.rows.records import DEMO_PROMPTS, IGNORE, Record, ask, worked_turns
+from support.rows.turns import as_turns
+from support.settings import GPT2, MachineSettings, OutputSettings, ToolSettings, TrainSettings
+from tool_use.course import FOLDER, transcript
+from tool_use.reward import says_the_answer
+from tool_use.sums import draw_problem
+from tool_use.sums_tools import calculate
+from utils import (
+    Sampling,
+    compute_token_log_probs,
+    create_optimizer,
+    generate_replies,
+    load_tokenizer,
+)
 
 Mistake = Literal[
-    "shift-twice", "no-end-token", "learn-the-prompt", "mask-by-pad-id", "dropout", "high-rate"
+    "shift-twice",
+    "no-end-token",
+    "learn-the-prompt",
+    "mask-by-pad-id",
+    "dropout",
+    "high-rate",
+    "learn-the-tool",
 ]
 
 
@@ -105,8 +136,15 @@ def descend(model: Model, items: list[Any], settings: Any, loss_of: Callable) ->
     return losses
 
 
-def run_sft(model: Model, mistake: str, data: Data, machine: Machine) -> list[float]:
-    pad_id = data.template.tokenizer.eot_token
+def run_sft(
+    model: Model,
+    mistake: str,
+    examples: list[Example],
+    settings: TrainSettings,
+    template: Template,
+    machine: Machine,
+) -> list[float]:
+    pad_id = template.tokenizer.eot_token
 
     def loss_of(examples: list[Any]) -> Tensor:
         batch = collate_fn([example.shifted() for example in examples], pad_id)
@@ -116,8 +154,7 @@ def run_sft(model: Model, mistake: str, data: Data, machine: Machine) -> list[fl
             log_probs = compute_token_log_probs(model, **batch)
         return -log_probs.sum() / int((batch["labels"] != IGNORE).sum())
 
-    examples = build_examples(data.train, data.template, data.settings.max_length)
-    return descend(model, examples, data.settings, loss_of)
+    return descend(model, examples, settings, loss_of)
 
 
 def run_dpo(
@@ -170,13 +207,54 @@ def held_out_loss(model: Model, examples: list[Example], machine: Machine) -> fl
     return fmean(losses, [sum(example.learned_tokens for example in batch) for batch in batches])
 
 
-def main(settings: BreakSettings) -> None:
-    mistakes, rows = settings.mistakes or get_args(Mistake), settings.max_rows
-    plot = settings.output_dir / "break_it.png"
-    check_outputs([plot], settings.overwrite)
+def learn_the_tool(row: Record) -> Record:
+    """The calls, their results and the answer are pasted into one reply, which is all learned."""
+    worked = worked_turns(row.prompt)
+    reply = "\n".join([*map(as_short_text, worked), row.reply])
+    return replace(row, prompt=row.prompt[: -len(worked)], reply=reply)
+
+
+def break_tool_use(settings: BreakSettings, machine: Machine) -> dict[str, list[float]]:
+    """On the word problems of chapter 9, with its calculator."""
+    tools, draws = load_tools(ToolSettings(tools=FOLDER / "sums_tools.py")), random.Random(0)
+    problems = [draw_problem(draws, n) for n in range(8 * settings.max_steps + settings.max_rows)]
+    tested, trained = problems[: settings.max_rows], problems[settings.max_rows :]
+    chats = (as_turns(transcript(problem, calculate), "messages") for problem in trained)
+    rows = [Record(chat[:-1], chat[-1].text) for chat in chats]
+    rows = list(map(tools.added_to, rows)) if tools else rows
+    template = Template("instruction", load_tokenizer(settings.model))
+    sft = TrainSettings(max_steps=settings.max_steps, learning_rate=3e-4, warmup_steps=3)
+
+    heading(f"SFT on transcripts. Each run then answers: {tested[-1].question}")
+    curves, table = {}, []
+    for name, own in (("learn-the-tool", list(map(learn_the_tool, rows))), ("right", rows)):
+        model = load_model(settings.model, template, machine, quiet=True)
+        examples = [make_example(*tokenize(row, template)) for row in own]
+        losses = curves[name] = run_sft(
+            model, name, examples, replace(sft, seed=settings.seed), template, machine
+        )
+        with machine.autocast():
+            prompts = [ask(problem.question) for problem in tested]
+            episodes = roll_out(model, template, prompts, Sampling(max_new_tokens=128), tools=tools)
+        say(f"{name}: {excerpt(episodes[-1].transcript)}", "cyan")
+        answers = (calculate(problem.calls[-1]) for problem in tested)
+        shares = (
+            fmean(bool(each.turns) for each in episodes),
+            fmean(RESULT in each.reply for each in episodes),
+            fmean(map(says_the_answer, (e.reply.rpartition("\n")[2] for e in episodes), answers)),
+        )
+        table.append([name, f"{fmean(losses[-5:]):.2f}", *(f"{share:.0%}" for share in shares)])
+    show_table(["run", "last losses", "calls the tool", "makes a result up", "right"], table)
+    return curves
+
+
+def break_sft_and_dpo(
+    mistakes: Sequence[str], settings: BreakSettings, machine: Machine
+) -> dict[str, dict[str, list[float]]]:
+    rows = settings.max_rows
     sft = TrainSettings(data=(SHIPPED_DATA,), max_steps=settings.max_steps, warmup_steps=3)
     data = load_data(replace(sft, seed=settings.seed), settings.model)
-    machine = set_up_machine(settings)
+    examples = build_examples(data.train, data.template, data.settings.max_length)
     held_out = build_examples(data.held_out, data.template, data.settings.max_length)
     curves: dict[str, dict[str, list[float]]] = {"SFT": {}}
 
@@ -184,7 +262,9 @@ def main(settings: BreakSettings) -> None:
     table = []
     for name in [*(name for name in SFT_MISTAKES if name in mistakes), "right"]:
         model = load_model(settings.model, data.template, machine, quiet=True)
-        losses = curves["SFT"][name] = run_sft(model, name, data, machine)
+        losses = curves["SFT"][name] = run_sft(
+            model, name, examples, data.settings, data.template, machine
+        )
         figures = losses[0], fmean(losses[-5:]), held_out_loss(model, held_out, machine)
         stops = try_out(model, name, data, rows, machine)
         table.append([name, *(f"{figure:.2f}" for figure in figures), stops])
@@ -209,7 +289,18 @@ def main(settings: BreakSettings) -> None:
                 [*row, f"{gain[0].mean():+.1f}", try_out(policy, name, data, rows, machine)]
             )
         show_table(["run", "first loss", "last losses", "ranked", "log p(chosen)", "stops"], table)
+    return curves
 
+
+def main(settings: BreakSettings) -> None:
+    mistakes, plot = settings.mistakes or get_args(Mistake), settings.output_dir / "break_it.png"
+    check_outputs([plot], settings.overwrite)
+    machine = set_up_machine(settings)
+    curves: dict[str, dict[str, list[float]]] = {}
+    if set(mistakes) - {"learn-the-tool"}:
+        curves |= break_sft_and_dpo(mistakes, settings, machine)
+    if "learn-the-tool" in mistakes:
+        curves["Tools"] = break_tool_use(settings, machine)
     with writing([plot], settings.overwrite) as [draft]:
         plot_curves(curves).savefig(draft, format="png")
     say(f"The loss that each run saw is in {plot}.")

@@ -75,8 +75,9 @@ def make_example(input_ids: list[int], labels: list[int]) -> Example:
     return Example(array("i", input_ids), array("i", [IGNORE, *labels[1:]]))
 
 
-def reply_example(prompt: list[int], reply: list[int]) -> Example:
-    return make_example(prompt + reply, [IGNORE] * len(prompt) + reply)
+def reply_example(prompt: list[int], reply: list[int], labels: Sequence[int] = ()) -> Example:
+    """All of the reply is learned, unless it has `labels`."""
+    return make_example(prompt + reply, [IGNORE] * len(prompt) + [*(labels or reply)])
 
 
 def tokenize(record: Record, template: Template) -> tuple[list[int], list[int]]:

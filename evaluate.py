@@ -26,6 +26,7 @@ import torch
 from data_loader import Batch, Example, fit, in_groups, make_batch, reply_example, tokenize
 from dpo_pairs import build_pairs
 from rewards import REWARDS
+from rollouts import roll_out
 from support.cli import from_keywords, run_script
 from support.console import counting
 from support.data.report import report_cuts
@@ -42,9 +43,10 @@ from support.lm.devices import set_up_machine
 from support.lm.models import Model, load_model
 from support.lm.templates import Template
 from support.outputs import check_outputs
+from support.reward.tools import Tools
 from support.rows.records import IGNORE, Prompt, Record
 from support.settings import DPO_DIR, SFT_DIR
-from utils import Sampling, compute_token_log_probs, confidence, generate_tokens
+from utils import Sampling, compute_token_log_probs, confidence
 
 TOKENS_PER_BATCH = 1024
 FEW_PROMPTS = 20  # for a base model that never stops, where no reply is right or wrong
@@ -132,16 +134,19 @@ def write_replies(
     sampling: Sampling,
     seed: int | None = None,
     constraint: Constraint | None = None,
+    tools: Tools | None = None,
 ) -> list[Reply]:
-    asked = [template.encode_prompt(prompt) for prompt in prompts]
     log_probs: list[list[float]] = [[] for _ in prompts]
-    replies = generate_tokens(
-        model, asked, template.stop_ids, sampling, seed, constraint=constraint, log_probs=log_probs
+    episodes = roll_out(
+        model, template, prompts, sampling, seed, tools, constraint=constraint, log_probs=log_probs
     )
-    stops = map(template.has_stopped, replies)
     return [
-        Reply(ids, template.decode_reply(ids), ended, confidence(own, ended))
-        for ids, ended, own in zip(replies, stops, log_probs, strict=True)
+        Reply(
+            *(each.ids, each.reply, each.stops, confidence(each.own(found), each.stops)),
+            labels=each.labels,
+            turns=each.turns if tools else None,
+        )
+        for each, found in zip(episodes, log_probs, strict=True)
     ]
 
 
@@ -155,7 +160,8 @@ def greedy_replies(
     greedy = Sampling(max_new_tokens=lineup.max_new_tokens)
 
     def write(prompts: list[Prompt]) -> list[Reply]:
-        return write_replies(model, entrant.template, prompts, greedy, None, entrant.constraint)
+        template, constraint = entrant.template, entrant.constraint
+        return write_replies(model, template, prompts, greedy, None, constraint, lineup.tools)
 
     demos, prompts = lineup.demo_prompts, [record.prompt for record in lineup.questions]
     first = spread(len(prompts), FEW_PROMPTS if may_skip else len(prompts))
@@ -176,7 +182,7 @@ def sampled_replies(
     questions, detailed, sampled = lineup.questions, lineup.detailed, lineup.sampled
     counts = {at: lineup.samples if at in sampled else int(at in detailed) for at in places}
     prompts = [questions[place].prompt for place, count in counts.items() for _ in range(count)]
-    replies = iter(write_replies(model, template, prompts, natural, seed))
+    replies = iter(write_replies(model, template, prompts, natural, seed, None, lineup.tools))
     return {place: list(islice(replies, count)) for place, count in counts.items()}
 
 
@@ -214,7 +220,7 @@ def measure(
             has_habit=bool(re.search(habit, reply.text, re.DOTALL)),
         )
         if lineup.reward:
-            mark(row, samples[place] * (place in sampled), template, lineup.reward, lineup.check)
+            mark(row, samples[place] * (place in sampled), lineup.reward, lineup.check)
         if (right := row.right_samples) is not None:
             row.pass_at = {k: pass_at_k(lineup.samples, right, k) for k in lineup.ks}
     # Samples are scored only for KL, and the reference's KL from itself is 0.
@@ -242,7 +248,11 @@ def measure(
 
 def score_samples(model: Model, rows: list[PromptRow]) -> Iterator[tuple[PromptRow, list[float]]]:
     """Each row, with the log-probability that this model gives each token of its sample."""
-    examples = [reply_example(row.prompt_ids, row.sample.ids) for row in rows if row.sample]
+    examples = [
+        reply_example(row.prompt_ids, row.sample.ids, row.sample.labels)
+        for row in rows
+        if row.sample
+    ]
     return zip(rows, score(model, examples), strict=True)
 
 

@@ -2,7 +2,8 @@
 
 With --prompt it answers once, and with --data every row of a file. With neither, it asks for
 prompts until you enter an empty line, and a model that was trained on conversations remembers the
-earlier turns. A model that was trained on a closed set of labels chooses among them.
+earlier turns. A model that was trained on a closed set of labels chooses among them. With --tools,
+it may call the functions of a file, and you see each call and its result.
 """
 
 import io
@@ -15,12 +16,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import PositiveInt
 
+from rollouts import roll_out
 from support.answers import Answer, check_answers_path, writing_answers
 from support.checkpoint.opening import latest_checkpoint, open_checkpoint
 from support.checkpoint.recipe import fingerprint
 from support.checkpoint.run_file import read_run
 from support.cli import from_keywords, run_script
-from support.console import count, counting, say, warn
+from support.console import count, counting, say, say_aside, warn
 from support.data.inheriting import inherit
 from support.data.lengths import newest_turns, reply_limit
 from support.errors import UserError
@@ -30,7 +32,9 @@ from support.lm.devices import Machine, set_up_machine
 from support.lm.hub import weights_fingerprint
 from support.lm.models import Model, load_model
 from support.lm.templates import Template
+from support.lm.tool_turns import as_short_text
 from support.reward.answers import labels_miss
+from support.reward.tools import Tools, load_tools
 from support.rows.fields import as_text
 from support.rows.reading import read_data_file, read_prompts
 from support.rows.records import Prompt, Record, Turn, ask, with_system
@@ -93,18 +97,18 @@ class _Loaded(NamedTuple):
     reply_limit: int | None  # that its training data called for
     remembers: bool  # whether a chat's earlier turns are part of its prompt
     constraint: Constraint | None
+    tools: Tools | None
 
     def with_limit(self, settings: _Settings, rows: Sequence[Record] = ()) -> _Settings:
         limits = filter(None, (self.reply_limit, reply_limit(rows, self.template)))
         return filled_in(settings, {"max_new_tokens": max(limits, default=USUAL_REPLY)})
 
-    def prompt(self, question: str | tuple[Turn, ...], earlier: tuple[Turn, ...] = ()) -> Prompt:
-        if isinstance(question, tuple):
-            return with_system(question, self.system)
-        text = as_text(question, "prompt")
-        return with_system(
-            text if self.template.name == "none" else earlier + ask(text), self.system
-        )
+    def prompt(self, question: Prompt, earlier: tuple[Turn, ...] = ()) -> Prompt:
+        if isinstance(question, str):
+            text = as_text(question, "prompt")
+            question = text if self.template.name == "none" else earlier + ask(text)
+        prompt = with_system(question, self.system)
+        return self.tools.opening(prompt) if self.tools else prompt
 
     def refusal(self, prompt: Prompt, name: str) -> str:
         """Nothing, if there is room for a reply. A prompt that lost its start would be another."""
@@ -125,18 +129,15 @@ def _load(settings: _ReplySettings, quiet: bool) -> _Loaded:
     name = settings.model or latest_checkpoint(*_STAGES)
     opened = open_checkpoint(name, settings.template, system=settings.system)
     constraint = settings.constraint(opened.template, opened.run, read_schema(settings.schema))
+    if tools := load_tools(settings):
+        tools.check(opened.template)
     model = load_model(opened.name, opened.template, machine, quiet)
     if constraint and constraint.labels and not quiet:
         say(f"It chooses among its {len(constraint.labels):,} labels. See --unconstrained.")
     remembers = opened.template.name != "none" and opened.multi_turn
+    limit = opened.limit_with(tools)
     return _Loaded(
-        model,
-        opened.template,
-        machine,
-        opened.system,
-        opened.known_reply_limit,
-        remembers,
-        constraint,
+        model, opened.template, machine, opened.system, limit, remembers, constraint, tools
     )
 
 
@@ -188,8 +189,21 @@ def stream_reply(
     return text
 
 
-def _chat(loaded: _Loaded, settings: GenerateSettings) -> None:
+def _reply(loaded: _Loaded, prompt: Prompt, settings: GenerateSettings) -> str:
     model, template, machine, *_ = loaded
+    if not loaded.tools:
+        return stream_reply(model, template, prompt, settings, machine, loaded.constraint)
+    with machine.autocast():
+        [episode] = roll_out(model, template, [prompt], settings, tools=loaded.tools)
+    for turn in episode.turns:
+        say_aside(as_short_text(turn))
+    say(episode.reply)
+    if not episode.stops:
+        warn("the model did not come to a reply. See --max-new-tokens and --max-turns.")
+    return episode.reply
+
+
+def _chat(loaded: _Loaded, settings: GenerateSettings) -> None:
     settings = loaded.with_limit(settings)
     alone = "" if loaded.remembers else " Each is answered alone, without the earlier turns."
     say(f"Type a prompt.{alone} An empty line quits.")
@@ -204,9 +218,7 @@ def _chat(loaded: _Loaded, settings: GenerateSettings) -> None:
             warn(refusal)
             continue
         history = _turns_that_fit(loaded, history, text, settings)
-        reply = stream_reply(
-            model, template, loaded.prompt(text, history), settings, machine, loaded.constraint
-        )
+        reply = _reply(loaded, loaded.prompt(text, history), settings)
         if loaded.remembers:
             history += (*ask(text), Turn("assistant", reply))
 
@@ -250,7 +262,8 @@ def answer(
     """Load a run, and reply to each prompt in its template and behind its system prompt.
 
     A prompt is a text, or a list of messages with a "role" and a "content". The options are the
-    flags for sampling and for the device, `system`, `template`, `schema` and `unconstrained`.
+    flags for sampling and for the device, `system`, `template`, `schema`, `unconstrained` and
+    `tools`.
     """
     if isinstance(prompts, str):
         raise UserError("prompts is one text. Put it in a list.")
@@ -292,22 +305,16 @@ def _in_batches(
         for start in range(first, len(prompts), _ROWS_AT_A_TIME):
             rows = range(start, min(start + _ROWS_AT_A_TIME, len(prompts)))
             fitting = [row for row in rows if len(prompt_ids[row]) < context]
-            batch, seed = [prompt_ids[row] for row in fitting], settings.seed + start
-            replies: list[list[int]] = [[] for _ in batch]
+            batch, seed = [prompts[row] for row in fitting], settings.seed + start
             log_probs: list[list[float]] = [[] for _ in batch]
             options: dict[str, Any] = {"constraint": loaded.constraint, "log_probs": log_probs}
             with machine.autocast():
-                for place, token in stream_tokens(
-                    model, batch, template.stop_ids, settings, seed, **options
-                ):
-                    replies[place].append(token)
-                    advance(token in template.stop_ids)
-            stops = list(map(template.has_stopped, replies))
-            advance(len(rows) - sum(stops))
-            cut_off += stops.count(False)
+                episodes = roll_out(model, template, batch, settings, seed, loaded.tools, **options)
+            advance(len(rows))
+            cut_off += sum(not each.stops for each in episodes)
             found = {
-                row: Answer(ended, confidence(own, ended), template.decode_reply(ids, prompts[row]))
-                for row, ids, ended, own in zip(fitting, replies, stops, log_probs, strict=True)
+                row: Answer(each.stops, confidence(each.own(own), each.stops), each.reply)
+                for row, each, own in zip(fitting, episodes, log_probs, strict=True)
             }
             yield [found.get(row, Answer()) for row in rows]
     if cut_off:
@@ -343,9 +350,11 @@ def _answer_file(settings: GenerateSettings) -> None:
         warn(note)
     grammar = loaded.constraint and loaded.constraint.grammar
     deciding = replace(settings, overwrite=False)
-    job = fingerprint(repr((rows, prompts, deciding, grammar, weights_fingerprint(name))))
+    code = loaded.tools and loaded.tools.fingerprint
+    job = fingerprint(repr((rows, prompts, deciding, grammar, code, weights_fingerprint(name))))
     with writing_answers(output, rows, job[:8], settings.overwrite) as answers:
-        fitted = _without_old_turns(loaded, prompts, settings)
+        asked = list(map(loaded.tools.opening, prompts)) if loaded.tools else prompts
+        fitted = _without_old_turns(loaded, asked, settings)
         for replies in _in_batches(loaded, fitted, settings, first=answers.done):
             answers.add(replies)
 
@@ -367,9 +376,7 @@ def main(settings: GenerateSettings) -> None:
         prompt = loaded.prompt(settings.prompt)
         if refusal := loaded.refusal(prompt, "The prompt"):
             raise UserError(refusal)
-        model, template, machine, *_ = loaded
-        settings = loaded.with_limit(settings)
-        stream_reply(model, template, prompt, settings, machine, loaded.constraint)
+        _reply(loaded, prompt, loaded.with_limit(settings))
     else:
         _chat(_load(settings, quiet=False), settings)
 

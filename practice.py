@@ -10,7 +10,7 @@ starts from the base model, and its teacher learns the worked rows in its place.
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -35,9 +35,9 @@ from support.evaluation.right_answers import mark
 from support.lm.devices import set_up_machine
 from support.lm.models import Model, load_model
 from support.outputs import check_outputs, writing
-from support.reward.loading import reward_flags
+from support.reward.loading import scoring_flags
 from support.rows.records import prompt_text
-from support.settings import GPT2, MachineSettings, OutputSettings, Rewards
+from support.settings import GPT2, MachineSettings, OutputSettings, Rewards, ToolSettings
 from utils import Sampling
 
 Method = Literal["rejection", "dpo", "grpo", "distill"]
@@ -51,17 +51,25 @@ METHODS: dict[str, Callable[..., Model]] = {
     "teacher": train_sft,
     "distill": train_distill,
 }
+# The file that each learns from, and the run that it needs first.
+NEEDS = dict.fromkeys(METHODS, ("practice", "sft")) | {
+    "sft": ("worked", ""),
+    "control": ("worked", "sft"),
+    "teacher": ("worked", ""),
+    "distill": ("unlabelled", "teacher"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
-class PracticeSettings(OutputSettings, MachineSettings):
+class PracticeSettings(ToolSettings, OutputSettings, MachineSettings):
     methods: tuple[Method, ...] = ("rejection",)
     """The ways to practise, or to learn from a teacher."""
     teacher: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
     """For distill: the larger model that learns the worked rows first."""
     task: Path = DATABASE.parent
     """A folder with worked.jsonl, practice.jsonl, validation.jsonl, test.jsonl and, if you like,
-    varied.jsonl and hard.jsonl. distill needs unlabelled.jsonl."""
+    varied.jsonl and hard.jsonl. distill needs unlabelled.jsonl. Test rows with a "kind" are also
+    scored by that."""
     reward: Rewards = ("sql_reward.py:same_result",)
     """Gives a right reply 1 and a wrong one 0: a name in rewards.py, or FILE.py:FUNCTION."""
     model: str = GPT2
@@ -71,57 +79,66 @@ class PracticeSettings(OutputSettings, MachineSettings):
     resume: bool = False
     """Go on from where an earlier command stopped, and keep the models that it finished."""
 
-
-def data_of(name: str) -> str:
-    is_supervised = name in ("sft", "control", "teacher")
-    return "worked" if is_supervised else "unlabelled" if name == "distill" else "practice"
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.tools and {"dpo", "distill"} & {*self.methods}:
+            raise UserError("Only rejection and grpo practise with --tools. Change --methods.")
 
 
 def train(name: str, settings: PracticeSettings) -> dict[str, Any]:
     """Returns the seconds that it took, the run that it needed, and its validation rewards."""
-    folder, task = settings.output_dir, settings.task
-    starts = {"sft": settings.model, "teacher": settings.teacher, "distill": settings.model}
-    shared = ("reward", "device", "precision", "seed", "overwrite", "resume")
+    folder, task, (data, after) = settings.output_dir, settings.task, NEEDS[name]
+    shared = ["reward", "device", "precision", "seed", "overwrite", "resume"]
+    shared += ["tools", "max_turns"] if settings.tools else []
     options = {flag: getattr(settings, flag) for flag in shared} | {
-        "model": starts.get(name, str(folder / "sft")),
+        "model": str(folder / "sft") if after == "sft" else settings.model,
         "output_dir": folder / name,
-        "data": task / f"{data_of(name)}.jsonl",
+        "data": task / f"{data}.jsonl",
         "val_data": task / "validation.jsonl",
     }
     if name == "teacher":  # it is slow, and learns fast. So its run is short, and has no checks.
-        options |= {"epochs": 6, "reward": None, "val_data": None, "val_fraction": 0}
+        options |= {"model": settings.teacher, "epochs": 6, "reward": None}
+        options |= {"val_data": None, "val_fraction": 0}
     elif name == "distill":
         options["teacher"] = folder / "teacher"
     METHODS[name](**options)
     lines = read_metrics(settings.output_dir / name)
     checks = [(line["seconds"], line["val_reward"]) for line in lines if "val_reward" in line]
-    after = "teacher" if name == "distill" else None if name in starts else "sft"
-    return {"seconds": lines[-1]["seconds"], "after": after, "validation": checks}
+    return {"seconds": lines[-1]["seconds"], "after": after or None, "validation": checks}
 
 
-def examine(file: Path, names: list[str], settings: PracticeSettings) -> dict[str, Any]:
+def examine(
+    file: Path, names: list[str], settings: PracticeSettings, has_tools: bool = True
+) -> dict[str, Any]:
     """Each model's greedy replies to the file, and the share of them that the reward passes."""
     models, machine = [str(settings.output_dir / name) for name in names], set_up_machine(settings)
-    wanted = EvaluateSettings(models=models, data=(file,), reward=settings.reward, max_rows=10**9)
+    shared = {flag: getattr(settings, flag) for flag in ("reward", "tools", "max_turns")}
+    wanted = EvaluateSettings(models=models, data=(file,), max_rows=10**9, **shared)
     lineup = choose_lineup(wanted, REWARDS)  # it leaves out any row that a model trained on
     if not (reward := lineup.check and lineup.reward):
         raise UserError("The reward must give a right reply 1 and a wrong one 0. Change --reward.")
     rows, greedy = lineup.questions, Sampling(max_new_tokens=lineup.max_new_tokens)
-    found, tallies = {}, {}
+    # With its tools taken away, a model is still offered them, but every call fails.
+    tools = lineup.tools and (lineup.tools if has_tools else replace(lineup.tools, names=()))
+    found, tallies, prompts = {}, {}, [row.prompt for row in rows]
     for name, entrant in zip(names, lineup.entrants, strict=True):
         model = load_model(entrant.name, entrant.template, machine)
         with machine.autocast():
-            replies = write_replies(model, entrant.template, [row.prompt for row in rows], greedy)
+            replies = write_replies(model, entrant.template, prompts, greedy, tools=tools)
         del model
         marked: list[dict[str, Any]] = []
+        kinds: dict[str, list[bool]] = {}
         for record, reply in zip(rows, replies, strict=True):
             row = PromptRow(record, prompt_ids=[], greedy=reply, sample=None, has_habit=False)
-            mark(row, [], entrant.template, reward, lineup.check)  # as evaluate.py does
-            prompt = prompt_text(record.prompt)
-            marked.append({"prompt": prompt, "reply": reply.text, "right": row.right})
+            mark(row, [], reward, lineup.check)  # as evaluate.py does
+            shown = {"prompt": prompt_text(record.prompt), "reply": reply.text, "right": row.right}
+            marked.append(shown | ({"transcript": reply.transcript} if tools else {}))
+            if kind := record.columns.get("kind"):
+                kinds.setdefault(str(kind), []).append(bool(row.right))
         tallies[name] = by_prompt(mean_of(m["right"] for m in marked), [row.key for row in rows])
         found[name] = {"right": estimate(tallies[name]), "replies": marked}
-        for earlier in [n for n in names[: names.index(name)] if data_of(n) == "worked"]:
+        found[name]["kinds"] = {kind: estimate(mean_of(own)) for kind, own in kinds.items()}
+        for earlier in [n for n in names[: names.index(name)] if NEEDS[n][0] == "worked"]:
             found[name][f"over_{earlier}"] = difference(tallies[earlier], tallies[name])
     return found
 
@@ -137,6 +154,11 @@ def show(marks: dict[str, Any], runs: dict[str, Any]) -> None:
         for name, each in marks.items()
     ]
     show_table(["", "seconds", "% right", "points over SFT", "over the control"], rows)
+    if kinds := list(next(iter(marks.values()))["kinds"]):
+        rows = [
+            [name, *(cell(each["kinds"][k], "") for k in kinds)] for name, each in marks.items()
+        ]
+        show_table(["% right", *kinds], rows)
 
 
 def main(settings: PracticeSettings) -> None:
@@ -147,7 +169,7 @@ def main(settings: PracticeSettings) -> None:
         write_task(seed=0, overwrite=False)
     teacher = ["teacher"] * ("distill" in settings.methods)
     names = list(dict.fromkeys(("sft", "control", *teacher, *settings.methods)))
-    for name in (*map(data_of, names), "validation", "test"):
+    for name in (*(NEEDS[name][0] for name in names), "validation", "test"):
         if not (task / f"{name}.jsonl").is_file():
             remedy = "Run sql_task.py" if task == DATABASE.parent else "Add it"
             raise UserError(f"{task} has no {name}.jsonl. {remedy}, or choose another --task.")
@@ -161,6 +183,10 @@ def main(settings: PracticeSettings) -> None:
         heading(f"Greedy replies to {file.name}, with 95% intervals")
         marks[file.stem] = examine(file, list(runs), settings)
         show(marks[file.stem], runs)
+    if settings.tools:
+        heading("The last model, with its tools taken away")
+        marks["no tools"] = examine(task / "test.jsonl", names[-1:], settings, has_tools=False)
+        show(marks["no tools"], runs)
 
     results = {"format_version": 1, "seed": settings.seed, "runs": runs, "files": marks}
     with writing(outputs, settings.overwrite) as (numbers, plot):
@@ -168,7 +194,7 @@ def main(settings: PracticeSettings) -> None:
         plot_practice(runs, marks["test"]).savefig(plot, format="png")
     say(f"Saved results.json, which holds every reply, and right_vs_time.png in {folder}.")
     models = ["--models", folder / "sft", *(folder / name for name in settings.methods)]
-    scoring = ["--data", task / "test.jsonl", *reward_flags(settings.reward)]
+    scoring = ["--data", task / "test.jsonl", *scoring_flags(settings)]
     say(f"Next: {command('evaluate.py', *models, *scoring, '--samples', 8)}")
 
 

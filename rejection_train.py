@@ -24,7 +24,7 @@ from support.console import say
 from support.data.loading import Data
 from support.lm.models import Model
 from support.reward.feedback import GroupReport
-from support.reward.loading import load_prompts_and_reward, reward_flags
+from support.reward.loading import load_prompts_and_reward, scoring_flags
 from support.reward.scorer import Scorer
 from support.rows.reading import is_shipped
 from support.rows.records import Record
@@ -111,7 +111,7 @@ def train(settings: RejectionSettings) -> Model:
         training_loop(run.load_model(), data, reward, run)
         model = run.finish(trained_on=data.train)
     models = ["--models", settings.model, settings.output_dir]
-    say(f"Next: {command('evaluate.py', *models, *reward_flags(settings.reward))}")
+    say(f"Next: {command('evaluate.py', *models, *scoring_flags(settings))}")
     return model
 
 

@@ -2,13 +2,16 @@
 
 The one idea: a sampled reply is an example like any other, with a mask that says which tokens the
 model wrote. It keeps the very ids that were sampled, since encoding its text again may give others.
+A tool changes only that mask: its results stand between the model's turns, and are not learned.
 """
 
 import random
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from statistics import fmean
+from typing import Any
 
 from data_loader import Example, reply_example
 from support.console import counting
@@ -16,14 +19,16 @@ from support.data.loading import Data
 from support.lm.devices import set_up_machine
 from support.lm.models import Model, load_model
 from support.lm.templates import Template
+from support.lm.tool_turns import as_short_text, call_counts
 from support.reward.answers import is_an_answer
 from support.reward.scorer import Scorer
-from support.rows.records import Prompt, Record, prompt_text
+from support.reward.tools import Tools
+from support.rows.records import IGNORE, Prompt, Record, Turn, prompt_text
 from support.run.run import Run
 from support.settings import MachineSettings, is_sharded
 from support.teaching.server import Keep
 from support.teaching.teacher import Teacher
-from utils import Sampling, generate_replies, stream_tokens
+from utils import Sampling, stream_tokens
 
 # Of the panels that plot these replies' metrics.
 TITLES = {
@@ -32,7 +37,100 @@ TITLES = {
     "stops": "Share that stops",
     "entropy": "Entropy per token",
     "equal_groups": "Share of equal groups",
+    "calls": "Tool calls per reply",
+    "failed_calls": "Failed calls per reply",
 }
+
+
+@dataclass
+class Episode:
+    """All that follows one prompt: any tool calls, their results, and a reply."""
+
+    prompt: Prompt
+    prompt_ids: list[int]
+    ids: list[int] = field(default_factory=list)
+    labels: list[int] = field(default_factory=list)  # an id that the model wrote, else IGNORE
+    turns: list[Turn] = field(default_factory=list)  # the calls and results
+    reply_ids: list[int] = field(default_factory=list)  # of the model's last turn
+    reply: str = ""
+    stops: bool = False  # false if it ran out of tokens or of turns
+
+    @property
+    def example(self) -> Example:
+        return reply_example(self.prompt_ids, self.ids, self.labels)
+
+    def own(self, values: Sequence[float]) -> list[float]:
+        """Of a value for each token, those for the tokens that the model wrote."""
+        return [value for value, label in zip(values, self.labels, strict=False) if label != IGNORE]
+
+    @property
+    def transcript(self) -> str:
+        return "\n".join([*map(as_short_text, self.turns), self.reply])
+
+
+def roll_out(
+    model: Model,
+    template: Template,
+    prompts: Sequence[Prompt],
+    sampling: Sampling,
+    seed: int | Sequence[int] | None = None,
+    tools: Tools | None = None,
+    **options: Any,  # of stream_tokens
+) -> list[Episode]:
+    """Sample until the model ends its turn. If it has called a tool, add the result and go on."""
+    prompts = [tools.opening(prompt) for prompt in prompts] if tools else prompts
+    episodes = [Episode(prompt, template.encode_prompt(prompt)) for prompt in prompts]
+    unread: list[deque[int]] = [deque() for _ in prompts]
+    asked, stop_ids = [episode.prompt_ids for episode in episodes], template.stop_ids
+    tokens = stream_tokens(model, asked, stop_ids, sampling, seed, unread=unread, **options)
+    with counting("Sampling", len(prompts)) as advance:
+        for row, token in tokens:
+            episode = episodes[row]
+            episode.ids.append(token)
+            episode.labels.append(token)  # the model wrote it, so it is learned
+            episode.reply_ids.append(token)
+            if token in stop_ids:
+                room = sampling.max_new_tokens - len(episode.ids)
+                results = end_turn(episode, template, tools, room)
+                episode.ids += results
+                episode.labels += [IGNORE] * len(results)  # a tool wrote these
+                unread[row] += results  # the model reads them next, with its cache as it is
+                advance(not results)
+    for episode, left in zip(episodes, unread, strict=True):
+        read = len(episode.ids) - len(left)  # the limit may have fallen inside a result
+        episode.ids, episode.labels = episode.ids[:read], episode.labels[:read]
+        episode.reply = template.decode_reply(episode.reply_ids, episode.prompt)
+    return episodes
+
+
+def end_turn(episode: Episode, template: Template, tools: Tools | None, room: int) -> list[int]:
+    """Runs the calls in the model's last turn, and returns the ids of their results."""
+    turn, calls = template.read_calls(episode.reply_ids, episode.prompt) if tools else (None, [])
+    episode.stops = not calls
+    turns_taken = 1 + sum(each.role == "assistant" for each in episode.turns)
+    if not (tools and turn and calls) or turns_taken == tools.max_turns:
+        return []
+    results = [tools.run(call, template, room) for call in calls]  # an error is a result too
+    episode.turns += [turn, *results]
+    episode.reply_ids = []
+    return template.encode_results(results)
+
+
+def rewards_of(
+    episodes: Sequence[Episode], records: Sequence[Record], reward: Scorer, is_group: bool = False
+) -> dict[str, list[float]]:
+    """Under "reward", and by each part of a sum. One that did not stop ranks last."""
+    records = [
+        reward.with_turns(record, [*episode.turns, Turn("assistant", episode.reply)])
+        for record, episode in zip(records, episodes, strict=True)
+    ]
+    replies, stops = [each.reply for each in episodes], [each.stops for each in episodes]
+    return reward.with_parts(records, replies, stops, is_group)
+
+
+def calls_of(episodes: Sequence[Episode]) -> dict[str, list[float]]:
+    counts = [call_counts(episode.turns) for episode in episodes]
+    return {name: [each[name] for each in counts] for name in counts[0]}
 
 
 @dataclass
@@ -47,7 +145,7 @@ class Group:
     entropy: float  # summed over every token of every reply
     old_log_probs: list[float] = field(default_factory=list)  # for those tokens, if needed
     reference_log_probs: list[float] = field(default_factory=list)
-    parts: dict[str, list[float]] = field(default_factory=dict)  # of a sum of rewards
+    parts: dict[str, list[float]] = field(default_factory=dict)  # of a sum of rewards, and calls
 
     def __post_init__(self) -> None:
         self.examples = [Example(*each) for each in self.examples]  # a save has them as lists
@@ -60,7 +158,8 @@ class Group:
     @property
     def tokens(self) -> int:
         """The replies share their prompt."""
-        return self.examples[0].tokens - self.examples[0].learned_tokens + self.weight
+        prompt = next(at for at, label in enumerate(self.examples[0].labels) if label != IGNORE)
+        return prompt + sum(example.tokens - prompt for example in self.examples)
 
     @property
     def is_equal(self) -> bool:
@@ -74,31 +173,27 @@ def sample_groups(
     reward: Scorer,
     sampling: Sampling,
     seeds: Sequence[Sequence[int]],
+    tools: Tools | None = None,
 ) -> list[Group]:
     """A group for each record's prompt, with one reply for each of its seeds."""
-    prompts = [template.encode_prompt(record.prompt) for record in records]
-    rows = [prompt for prompt, own in zip(prompts, seeds, strict=True) for _ in own]
-    replies: list[list[int]] = [[] for _ in rows]
-    entropies: list[list[float]] = [[] for _ in rows]
-    for row, token in stream_tokens(
-        model, rows, template.stop_ids, sampling, [*chain(*seeds)], entropies=entropies
-    ):
-        replies[row].append(token)
+    prompts = [record.prompt for record, own in zip(records, seeds, strict=True) for _ in own]
+    entropies: list[list[float]] = [[] for _ in prompts]
+    episodes = roll_out(
+        model, template, prompts, sampling, [*chain(*seeds)], tools, entropies=entropies
+    )
 
     groups, start = [], 0
-    for record, prompt, own_seeds in zip(records, prompts, seeds, strict=True):
+    for record, own_seeds in zip(records, seeds, strict=True):
         own = slice(start, start := start + len(own_seeds))
-        texts = [template.decode_reply(reply, record.prompt) for reply in replies[own]]
-        stops = [template.has_stopped(reply) for reply in replies[own]]
-        scores = reward.with_parts([record] * len(texts), texts, stops, is_group=True)
+        scores = rewards_of(episodes[own], [record] * len(own_seeds), reward, is_group=True)
         group = Group(
-            examples=[reply_example(prompt, reply) for reply in replies[own]],
+            examples=[episode.example for episode in episodes[own]],
             rewards=scores.pop("reward"),
-            parts=scores,
-            question=prompt_text(record.prompt),
-            texts=texts,
-            stops=stops,
-            entropy=sum(chain(*entropies[own])),
+            parts=scores | (calls_of(episodes[own]) if tools else {}),
+            question=prompt_text(episodes[own][0].prompt),
+            texts=[episode.transcript for episode in episodes[own]],
+            stops=[episode.stops for episode in episodes[own]],
+            entropy=sum(chain(*map(Episode.own, episodes[own], entropies[own]))),
         )
         groups.append(group)
     return groups
@@ -115,7 +210,7 @@ def sample_step(step: int, records: Sequence[Record], reward: Scorer, run: Run) 
 
     def answer(some: list[tuple[Record, list[int]]]) -> list[Group]:
         rows, seeds = zip(*some, strict=True)
-        return sample_groups(run.model, run.template, rows, reward, sampling, seeds)
+        return sample_groups(run.model, run.template, rows, reward, sampling, seeds, run.tools)
 
     return run.map(answer, seeded)
 
@@ -161,19 +256,16 @@ def greedy_metrics(
     """How the model's greedy replies do, with `room` tokens for each."""
     if not records or is_sharded():  # then no process holds enough of the model to generate alone
         return {}
-    template, prompts = run.template, [record.prompt for record in records]
+    prompts, greedy = [record.prompt for record in records], Sampling(max_new_tokens=room)
     with run.autocast():
-        replies = generate_replies(run.model, template, prompts, Sampling(max_new_tokens=room))
-    texts = list(map(template.decode_reply, replies, prompts))
-    stops = list(map(template.has_stopped, replies))
-    rows = zip(records, texts, stops, strict=True)
+        episodes = roll_out(run.model, run.template, prompts, greedy, tools=run.tools)
+    answered = [(each, row) for each, row in zip(episodes, records, strict=True) if row.answer_text]
     metrics: dict[str, Sequence[float]] = {
-        **(reward.with_parts(records, texts, stops) if reward else {}),
-        "length": [len(reply) - ended for reply, ended in zip(replies, stops, strict=True)],
-        "stops": stops,
-        "exact_match": [
-            ended and is_an_answer(text, r) for r, text, ended in rows if r.answer_text
-        ],
+        **(rewards_of(episodes, records, reward) if reward else {}),
+        **(calls_of(episodes) if run.tools else {}),
+        "length": [each.example.learned_tokens - each.stops for each in episodes],
+        "stops": [each.stops for each in episodes],
+        "exact_match": [each.stops and is_an_answer(each.reply, row) for each, row in answered],
     }
     return {name: fmean(values) for name, values in metrics.items() if values}
 

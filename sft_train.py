@@ -17,7 +17,7 @@ from torch import Tensor
 
 from data_loader import Example, build_examples, make_batch, plan_steps
 from rewards import REWARDS
-from rollouts import TITLES, greedy_metrics
+from rollouts import TITLES, greedy_metrics, rewards_of, roll_out
 from support.cli import from_keywords, run_script
 from support.commands import command
 from support.console import excerpt, say, warn
@@ -28,18 +28,17 @@ from support.reward.loading import load_replies_and_reward, reward_flags, reward
 from support.reward.scorer import Scorer
 from support.rows.records import Record, prompt_text
 from support.run.run import Metrics, Run
-from support.settings import SFT_DIR, USUAL_REPLY, Rewards, TrainSettings, is_sharded
+from support.settings import SFT_DIR, USUAL_REPLY, Rewards, ToolSettings, TrainSettings, is_sharded
 from utils import (
     Sampling,
     compute_token_log_probs,
     create_optimizer,
     default_budget,
-    generate_replies,
 )
 
 
 @dataclass(frozen=True, kw_only=True)
-class SFTSettings(TrainSettings):
+class SFTSettings(ToolSettings, TrainSettings):
     epochs: PositiveFloat | None = None
     """Passes over the rows. By default enough for 240 steps where answers can be checked (20
     passes at most), and for 100 on other rows (4 at most). A large file gets one."""
@@ -112,10 +111,10 @@ def show_sample(data: Data, run: Run) -> None:
     template, sampling = run.template, Sampling(max_new_tokens=data.reply_limit or 48)
     prompt = sample_prompt((data.held_out or data.train)[0], template, run.settings)
     with run.autocast():
-        [reply] = generate_replies(run.model, template, [prompt], sampling)
-    ending = "" if template.has_stopped(reply) else " [does not stop]"
-    say(f"  > {excerpt(prompt_text(prompt), 80)}", "dim")
-    say(f"  {excerpt(template.decode_reply(reply), 400)}{ending}", "cyan")
+        [episode] = roll_out(run.model, template, [prompt], sampling, tools=run.tools)
+    ending = "" if episode.stops else " [does not stop]"
+    say(f"  > {excerpt(prompt_text(episode.prompt), 80)}", "dim")
+    say(f"  {excerpt(episode.transcript, 400)}{ending}", "cyan")
 
 
 def train(settings: SFTSettings) -> Model:
@@ -130,8 +129,10 @@ def train(settings: SFTSettings) -> Model:
         model = run.finish(trained_on=data.train)
     if model and reward and reward.checks_answers(data.scored):
         prompts, room = [row.prompt for row in data.scored], data.reply_limit or USUAL_REPLY
-        replies = generate_replies(model, data.template, prompts, Sampling(max_new_tokens=room))
-        advise(model, data, reward, replies, run.final_metrics().get("loss", 0))
+        greedy = Sampling(max_new_tokens=room)
+        episodes = roll_out(model, data.template, prompts, greedy, tools=data.tools)
+        scores = rewards_of(episodes, data.scored, reward)
+        advise(model, data, reward, scores, run.final_metrics().get("loss", 0))
     elif reward and reward.checks_answers(data.train):  # but none was held out
         flags = ["--models", settings.output_dir, "--data", "TEST_FILE"]
         say(f"Next: {command('evaluate.py', *flags)}")

@@ -14,7 +14,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from string import ascii_uppercase
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic import NonNegativeInt
 
@@ -155,6 +155,8 @@ MORE_WORDINGS = {
 }
 NUMBERS = {2: "two", 3: "three", 4: "four", 5: "five"}
 
+Style = Literal["usual", "new", "wide"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class TaskSettings(OutputSettings):
@@ -188,7 +190,7 @@ class Query:
             yield replace(self, where=before + after)
             others = [Condition(column, other, value) for other in "=<>" if other != operator]
             if operator == "=":
-                others += [Condition(column, "=", v) for v in VALUES[column] if v != value]
+                others += [Condition(column, "=", v) for v in VALUES.get(column, ()) if v != value]
             yield from (replace(self, where=(*before, other, *after)) for other in others)
 
 
@@ -208,27 +210,33 @@ def fill_database(database: sqlite3.Connection, seed: int = 0) -> None:
     database.commit()
 
 
-def draw_question(
-    draws: random.Random, conditions: int, is_new: bool, is_wide: bool = False
-) -> tuple[str, Query]:
-    def wording(meaning: tuple[str, str]) -> str:
-        *usual, new = (CONDITIONS | QUESTIONS)[meaning]
-        return new if is_new else draws.choice(usual + MORE_WORDINGS[meaning].split("|") * is_wide)
+def draw_wording(draws: random.Random, meaning: tuple[str, str], style: Style) -> str:
+    *usual, new = (CONDITIONS | QUESTIONS)[meaning]
+    more = MORE_WORDINGS[meaning].split("|") if style == "wide" else []
+    return new if style == "new" else draws.choice(usual + more)
 
+
+def draw_cars(
+    draws: random.Random, columns: list[str], style: Style
+) -> tuple[str, tuple[Condition, ...]]:
+    """Words such as "red cars in Rome", and their condition on each of the columns."""
     phrases = {}
-    for column in draws.sample(list(VALUES), conditions):
+    for column in columns:
         operator = draws.choice([operator for name, operator in CONDITIONS if name == column])
         condition = Condition(column, operator, draws.choice(VALUES[column]))
-        phrases[condition] = wording((column, operator)).format(condition.value)
+        phrases[condition] = draw_wording(draws, (column, operator), style).format(condition.value)
     before = [each for each, phrase in phrases.items() if phrase.endswith(" cars")]
     after = [each for each in phrases if each not in before]
     cars = "".join(phrases[each].removesuffix("cars") for each in before) + "cars "
-    cars += " and ".join(phrases[each] for each in after)
+    return (cars + " and ".join(phrases[each] for each in after)).strip(), (*before, *after)
 
+
+def draw_question(draws: random.Random, conditions: int, style: Style) -> tuple[str, Query]:
+    cars, where = draw_cars(draws, draws.sample(list(VALUES), conditions), style)
     select, order = draws.choice(list(QUESTIONS))
     limit = draws.choice(list(NUMBERS)) if order else 0
-    question = wording((select, order)).format(cars.strip(), n=NUMBERS.get(limit))
-    return question, Query(select, (*before, *after), order, limit)
+    question = draw_wording(draws, (select, order), style).format(cars, n=NUMBERS.get(limit))
+    return question, Query(select, where, order, limit)
 
 
 def telling_result(database: sqlite3.Connection, query: Query) -> list[list[Any]] | None:
@@ -256,7 +264,8 @@ def make_rows(database: sqlite3.Connection, seed: int) -> dict[str, list[dict[st
         while len(rows) < sizes[name]:
             is_new = name == "hard" and len(rows) < ROWS[name] / 2
             conditions = 3 if name == "hard" and not is_new else draws.choice([1, 2, 2, 2])
-            question, query = draw_question(draws, conditions, is_new, name in WIDELY_WORDED)
+            style: Style = "new" if is_new else "wide" if name in WIDELY_WORDED else "usual"
+            question, query = draw_question(draws, conditions, style)
             meaning = replace(query, where=tuple(sorted(query.where)))
             if meaning not in asked and (answer := telling_result(database, query)):
                 asked.add(meaning)

@@ -5,6 +5,7 @@ the probability of a token that is given. Generation draws a token, appends it a
 """
 
 import math
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -151,18 +152,21 @@ def stream_tokens(
     constraint: Constraint | None = None,
     entropies: list[list[float]] | None = None,
     log_probs: list[list[float]] | None = None,
+    unread: Sequence[deque[int]] = (),
 ) -> Iterator[tuple[int, int]]:
     """Yield (which prompt, its next token) until every reply has stopped or run out of room.
 
     `seed` is one for all prompts, or one for each. `entropies` and `log_probs` have a list for each
     prompt, which receives the model's entropy at each token, and that token's log-probability.
-    Both are the model's own, whatever the temperature and the constraint.
+    Both are the model's own, whatever the temperature and the constraint. Tokens that the caller
+    puts in a prompt's `unread` queue, such as a tool's result, take the place of its next ones.
     """
     context = context_length(model.config)
     prompts = [sampling.fit_prompt(ids, context, bos_token(model.config)) for ids in prompts]
     limits = [min(sampling.max_new_tokens, context - len(ids)) for ids in prompts]
     # Drawn in advance, so that a reply does not depend on which others share its batch.
     draws = uniform_draws(len(prompts), max(limits, default=0), seed).to(model.device)
+    unread = unread or [deque() for _ in prompts]
 
     with evaluating(model):
         for active, decoder in decoders(model, prompts, limits, use_cache, constraint):
@@ -175,8 +179,12 @@ def stream_tokens(
                     append_each(log_probs, active, logits.log_softmax(dim=-1)[rows, tokens])
                 unfinished = []
                 for index, (reply, token) in enumerate(zip(active, tokens.tolist(), strict=True)):
-                    yield reply, token
-                    if token not in stop_ids and step + 1 < limits[reply]:
+                    if is_given := bool(unread[reply]):
+                        tokens[index] = unread[reply].popleft()
+                    else:
+                        yield reply, token
+                    goes_on = is_given or unread[reply] or token not in stop_ids
+                    if goes_on and step + 1 < limits[reply]:
                         unfinished.append(index)
                 if not unfinished:
                     break

@@ -26,8 +26,12 @@ class Stopped(KeyboardInterrupt):
         self.signal, self.is_finished = signal, is_finished
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".")[:200] or type(error).__name__
+
+
+def described(error: BaseException) -> str:
+    return f"{type(error).__name__} ({first_line(error)})"
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -35,6 +35,7 @@ PRETRAIN_DIR = Path("checkpoints/pretrain")
 SFT_DIR = Path("checkpoints/sft")
 DPO_DIR = Path("checkpoints/dpo")
 USUAL_REPLY = 256  # tokens, where there is no answer to go by
+USUAL_EPISODE = 512  # and with tools, where there is no transcript
 PATIENCE = 3  # checks
 LARGEST_REWARD = 1e15  # in size. Sums and squares of much larger ones overflow.
 
@@ -192,6 +193,15 @@ class OutputSettings(Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ToolSettings(Checked):
+    tools: Path | None = None
+    """A Python file whose functions the model may call. --max-new-tokens then counts all of its
+    calls, their results and its reply."""
+    max_turns: PositiveInt = 5
+    """With --tools: the most turns that the model gets, with the one for its reply."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class TrainSettings(OutputSettings, DataSettings, MachineSettings):
     """What the training loops share."""
 
@@ -296,7 +306,7 @@ class PolicySettings(TrainSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GroupSettings(PolicySettings):
+class GroupSettings(ToolSettings, PolicySettings):
     """What the methods share that sample a group of replies to each prompt, at every step."""
 
     reward: Rewards = ()

@@ -21,10 +21,11 @@ from pretrain import PretrainSettings, train
 from support.lm.devices import CPU
 from support.lm.models import load_model
 from support.lm.templates import Template
+from support.reward.tools import load_tools
 from support.rows.reading import read_data_file
 from support.run.log import RunLog
 from support.run.processes import Processes
-from support.settings import DataSettings
+from support.settings import DataSettings, ToolSettings
 from utils import Sampling, load_tokenizer
 
 FACTS = [
@@ -134,6 +135,41 @@ def signal_during(step, number=signal.SIGTERM):
         write(log, current, *rest)
 
     with patch.object(RunLog, "write", interrupted):
+        yield
+
+
+ADDING = '''
+def add(a: int, b: int) -> int:
+    """Adds.
+
+    Args:
+        a: One.
+        b: Two.
+    """
+    return a + b
+'''
+
+
+def tools_of(source=ADDING, **settings):
+    Path("tools.py").write_text(source, encoding="utf-8")
+    return load_tools(ToolSettings(tools=Path("tools.py"), **settings))
+
+
+def adding(*numbers):
+    """A worked transcript that adds them up, with a call for each but the first."""
+    chat, (total, *rest) = [user("+".join(map(str, numbers)))], numbers
+    for number in rest:
+        call = {"name": "add", "arguments": {"a": total, "b": number}}
+        chat.append(assistant("", tool_calls=[{"type": "function", "function": call}]))
+        chat.append({"role": "tool", "name": "add", "content": str(total := total + number)})
+    return [*chat, assistant(str(total))]
+
+
+@contextmanager
+def writing_just(ids):
+    """Whatever the model, a lone episode gets these tokens. The others are read, and not drawn."""
+    script = iter(ids)
+    with patch("utils.choose_tokens", lambda *_: torch.tensor([max(next(script), 0)])):
         yield
 
 

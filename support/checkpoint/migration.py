@@ -65,6 +65,7 @@ def _from_2(stored: Stored) -> Stored:
         if recipe.get(flag(name)) == value:
             new["defaults"].setdefault(name, value)
     new["defaults"]["patience"] = 0
+    recipe["--tools"] = None
 
     if "scheduler" not in stored:
         pairs = "held_out_pairs.jsonl" if recipe["method"] == "dpo" else None

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from support.checkpoint.run_file import RunFile, read_run
+from support.checkpoint.run_file import RunFile, read_run, shown_path
 from support.console import say_aside
 from support.errors import UserError
 from support.lm.decoding import context_length
@@ -14,8 +14,8 @@ from support.lm.models import load_config
 from support.lm.templates import Template, default_template, with_default_system
 from support.lm.tokenizer import read_tokenizer
 from support.outputs import finished_draft, old_numbers, old_place
-from support.rows.records import Record, system_and_questions
-from support.settings import USUAL_REPLY, TemplateName
+from support.rows.records import Record, system_and_questions, worked_turns
+from support.settings import USUAL_EPISODE, USUAL_REPLY, TemplateName
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,16 @@ class Checkpoint:
     def known_reply_limit(self) -> int | None:
         """Tokens for the longest answer that it was shown, with room to spare."""
         return self.run.reply_limit if self.run else None
+
+    def limit_with(self, tools: object, rows: Sequence[Record] = ()) -> int | None:
+        """The same, if it may call `tools`. A short answer tells nothing of the calls before it."""
+        was_trained = self.run and self.run.settings.get("tools")
+        if was_trained and not tools:
+            file = shown_path(str(was_trained))
+            say_aside(f"Note: {self.name} was trained with tools. To run them, pass --tools {file}")
+        if tools and not (was_trained or any(worked_turns(row.prompt) for row in rows)):
+            return max(self.known_reply_limit or 0, USUAL_EPISODE)
+        return self.known_reply_limit
 
     @property
     def reply_limit(self) -> int:

@@ -24,6 +24,7 @@ _CONTENTS = {
     "weights": "the weights of --model",
     "teacher": "the teacher or its system prompt",
     "reward_file": "the file of --reward",
+    "tools_file": "the file of --tools",
 }
 # What became of the data's text. These differ only if the code that reads it has changed.
 _ROWS = ("held_out", "rows", "rows_left_out", "templated_completions")
@@ -38,6 +39,8 @@ def make_recipe(settings: TrainSettings, **facts: object) -> Recipe:
     flags = {name: value for name, value in vars(settings).items() if name not in FREE}
     if "reward" in flags:  # its file or folder counts by content too
         flags["reward"] = [(Path(name).name, weight) for name, weight in flags["reward"]]
+    if flags.get("tools"):
+        flags["tools"] = flags["tools"].name
     if chooses_best(settings):
         flags["eval_every"] = settings.eval_every
     return json.loads(json.dumps(facts | {flag(name): value for name, value in flags.items()}))

@@ -82,7 +82,8 @@ class RunFile:
     def _with_paths(self, convert: Callable[[str], str]) -> "RunFile":
         settings = dict(self.settings)
         settings["data"] = list(map(convert, settings["data"]))
-        settings["val_data"] = settings.get("val_data") and convert(settings["val_data"])
+        for name in ("val_data", "tools"):
+            settings[name] = settings.get(name) and convert(settings[name])
         settings["reward"] = [(convert(name), w) for name, w in settings.get("reward", ())]
         return replace(
             self, parent=convert(self.parent), base=convert(self.base), settings=settings

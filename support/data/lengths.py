@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from support.console import count, warn
 from support.lm.templates import Template
-from support.rows.records import Prompt, Record, Turn, ask, reply_turn, with_system
+from support.rows.records import Prompt, Record, Turn, ask, reply_turn, with_system, worked_turns
 
 _MARKERS = 32  # tokens at most, around one turn
 
@@ -24,6 +24,10 @@ def reply_limit(records: Sequence[Record], template: Template) -> int | None:
     for record in answered:  # digits, or another script, take more tokens for their bytes
         if _reply_bytes(record) > longest and _rough_length(record, template) > longest:
             longest = max(longest, _reply_length(record, template))
+        if worked := worked_turns(record.prompt):  # an episode has to hold these too
+            prompts = record.prompt, record.prompt[: -len(worked)]
+            whole, asked = (len(template.encode_prompt(prompt)) for prompt in prompts)
+            longest = max(longest, whole - asked + _reply_length(record, template))
     return longest + max(longest // 4, 24)
 
 

@@ -37,6 +37,7 @@ class Data:
     reply_limit: int | None = None  # tokens that a reply needs, here or in an earlier run's data
     rows: Sequence[Record] = ()  # all of --data that fit, in its own order
     files: Sequence[Path] = ()  # that they were read from
+    tools: Any = None  # that --tools names
     resumed: Recipe = field(default_factory=dict)  # of the run that --resume goes on with
 
 
@@ -49,6 +50,7 @@ class Needs:
     may_mix: bool = False  # rows with no reply are no fault among rows that have one
     held_out_reply: bool = True  # as `reply`, for the rows of --val-data
     reward_takes: Takes | None = None  # such columns are not listed as unused
+    tools: Any = None  # every row is to offer these
 
 
 def load_data(settings: DataSettings, model: str | Path, **needs: Any) -> Data:
@@ -61,6 +63,10 @@ def read_and_split(given: DataSettings, model: str | Path, needs: Needs) -> Data
     (settings, defaults, resumed), parent = as_resumed(given), read_run(model)
     settings, file, start = _read(settings, given.system, model, parent, needs)
     train, held_out, val_file = split_rows(file, settings, parent, needs, at_least_one=True)
+    if tools := needs.tools:
+        tools.check(start.template)
+        parts = file.records, train, held_out
+        file.records, train, held_out = (list(map(tools.added_to, rows)) for rows in parts)
     template, contents = start.template, [(r.key, r.reply, r.rejected) for r in held_out]
     for rows, path in ((train, file.path), (held_out, settings.val_data or file.path)):
         check_characters(path, rows, template.tokenizer)
@@ -76,6 +82,7 @@ def read_and_split(given: DataSettings, model: str | Path, needs: Needs) -> Data
         "val_data": val_file and val_file.fingerprint,
         "held_out": fingerprint(contents) if held_out else "",
         "rows_left_out": rows_read - len(file.records),
+        "tools_file": tools and tools.fingerprint,
     }
     if file.templated_completions or file.bare_completions:
         facts["templated_completions"] = bool(file.templated_completions)
@@ -89,7 +96,8 @@ def read_and_split(given: DataSettings, model: str | Path, needs: Needs) -> Data
         train=train,
         held_out=held_out,
         facts=facts,
-        reply_limit=start.known_reply_limit,
+        reply_limit=start.limit_with(tools, train),
+        tools=tools,
         rows=file.records,
         files=file.files,
         resumed=resumed,
@@ -189,6 +197,8 @@ def _shared_system(records: list[Record]) -> str | None:
 def with_full_paths(settings: Any) -> Any:
     """And with what is held out said one way or the other."""
     settings = replace(settings, data=[full_path(find_data(path)) for path in settings.data])
+    if getattr(settings, "tools", None):
+        settings = replace(settings, tools=settings.tools.resolve())
     if settings.val_data:
         return replace(settings, val_data=full_path(find_data(settings.val_data)))
     return filled_in(settings, {"val_fraction": VAL_FRACTION})

@@ -281,6 +281,7 @@ def _describe_greedy(reply: Reply) -> dict[str, Any]:
     return {
         "answered": True,
         "greedy": reply.text,
+        "transcript": reply.transcript,
         "stops": reply.stops,
         "confidence": reply.confidence,
         "sampled": None,

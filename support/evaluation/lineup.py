@@ -42,6 +42,7 @@ from support.lm.hub import full_name
 from support.reward.answers import labels_miss
 from support.reward.loading import Rules, load_reward
 from support.reward.scorer import Scorer
+from support.reward.tools import Tools, load_tools
 from support.rows.pair_files import require_pairs
 from support.rows.reading import PROJECT, DataFile, read_data_file
 from support.rows.records import DEMO_PROMPTS, Prompt, Record, ask, fair_draw, with_system
@@ -135,6 +136,7 @@ class Lineup:
     is_brief: bool = False  # see DETAILED_ROWS
     most_sampled: int = USUAL_ROWS  # questions, for pass@k
     may_classify: bool = False  # whether a linear classifier is among the baselines
+    tools: Tools | None = None
 
     def as_read_by(self, entrant: Entrant) -> "Lineup":
         own, system = entrant.in_own_form, entrant.own_system or self.system
@@ -145,7 +147,8 @@ class Lineup:
     @property
     def questions(self) -> list[Record]:
         """The rows that have a prompt to answer."""
-        return _questions(self.rows)
+        rows, tools = _questions(self.rows), self.tools
+        return [replace(row, prompt=tools.opening(row.prompt)) for row in rows] if tools else rows
 
     @property
     def detailed(self) -> set[int]:
@@ -160,7 +163,7 @@ class Lineup:
 
     @property
     def rows_for_perplexity(self) -> list[Record]:
-        questions = self.questions
+        questions = _questions(self.rows)
         return [questions[place] for place in sorted(self.detailed)] if self.is_brief else self.rows
 
     @property
@@ -203,6 +206,10 @@ def choose_lineup(given: EvaluateSettings, rules: Rules, stages: Sequence[Path] 
 
     readers = [*entrants, reference]
     settings, file = _read(given, first, readers)
+    if tools := load_tools(given):
+        file.records = list(map(tools.added_to, file.records))
+        for each in entrants:
+            tools.check(each.template)
     warnings += what_cannot_be_compared(entrants, reference)
     fair = _FairRows(list(runs.values()), readers, settings.max_rows or USUAL_ROWS)
     rows = fair.of(file, "row")
@@ -256,6 +263,7 @@ def choose_lineup(given: EvaluateSettings, rules: Rules, stages: Sequence[Path] 
         is_brief=is_brief,
         most_sampled=settings.max_rows or USUAL_ROWS,
         may_classify=may_classify,
+        tools=tools,
     )
 
 

@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from support.evaluation.text_metrics import loops, repetition, rouge_l
+from support.lm.tool_turns import as_short_text, call_counts
 from support.reward.answers import is_an_answer
-from support.rows.records import IGNORE, Record
+from support.rows.records import IGNORE, Record, Turn
 
 RESAMPLES = 2000
 MIN_ROWS = 10  # on fewer, the bootstrap is far too sure of itself
@@ -29,10 +30,20 @@ class Reply(NamedTuple):
     text: str
     stops: bool
     confidence: float = 0.0  # its probability under the model alone, or 0 if it was cut off
+    labels: Sequence[int] = ()  # the ids, but IGNORE where a tool wrote them
+    turns: Sequence[Turn] | None = None  # with tools, the calls and results before `text`
 
     @property
     def length(self) -> int:
-        return len(self.ids) - self.stops
+        return len(self.ids) - self.labels.count(IGNORE) - self.stops
+
+    @property
+    def calls(self) -> dict[str, int]:
+        return {} if self.turns is None else call_counts(self.turns)
+
+    @property
+    def transcript(self) -> list[str]:
+        return list(map(as_short_text, self.turns or ()))
 
 
 @dataclass
@@ -128,6 +139,19 @@ FIGURES = {
         ".1f",
         per_token=True,
         of_prompt=lambda row: row.greedy.length,
+        may_be_share=False,
+    ),
+    "calls": Figure(
+        "Tool calls per reply",
+        ".2f",
+        of_prompt=lambda row: row.greedy.calls.get("calls"),
+        may_be_share=False,
+    ),
+    "failed_calls": Figure(
+        "Failed calls per reply",
+        ".2f",
+        -1,
+        of_prompt=lambda row: row.greedy.calls.get("failed_calls"),
         may_be_share=False,
     ),
     "rouge_l_greedy": Figure(

@@ -75,7 +75,9 @@ def publish(
         plot.write_bytes(_png(plot_comparison(summary["models"], summary["leading"])))
     _print(summary)
     say(f"\nSaved {', '.join(_FILES[:-1])} and {_FILES[-1]} in {folder}.")
-    use = command("generate.py", "--model", results[-1].entrant.name)
+    tools = (run := results[-1].entrant.run) and run.settings["tools"]
+    flags = ["--tools", shown_path(tools)] if tools else []
+    use = command("generate.py", "--model", results[-1].entrant.name, *flags)
     say(f"Next: open the report in a browser, or run {use}")
 
 
@@ -159,7 +161,11 @@ def _footnotes(summary: dict[str, Any], shown: Collection[str]) -> list[str]:
 def _print_replies(row: dict[str, Any], labels: list[str], title: str, with_answer: bool) -> None:
     heading(f"{title}> {excerpt(row['prompt'])}")
     replies = [row["replies"][label] for label in labels]
-    cells = [excerpt(r["greedy"], 300) + " [does not stop]" * (not r["stops"]) for r in replies]
+    cells = [
+        "  ".join(excerpt(text, 300) for text in (*each["transcript"], each["greedy"]))
+        + " [does not stop]" * (not each["stops"])
+        for each in replies
+    ]
     if with_answer:  # one above the other, so that a small difference shows
         answers = [(key, excerpt(row[key], 300)) for key in ("response", "answer") if row[key]]
         lines = [*zip(labels, cells, strict=True), *((f"data's {k}", text) for k, text in answers)]

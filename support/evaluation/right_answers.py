@@ -9,7 +9,6 @@ from pathlib import Path
 from support.checkpoint.run_file import RunFile
 from support.errors import UserError
 from support.evaluation.metrics import PromptRow, Reply
-from support.lm.templates import Template
 from support.reward.loading import (
     Rules,
     load_reward,
@@ -18,7 +17,7 @@ from support.reward.loading import (
     shipped_reward,
 )
 from support.reward.scorer import Scorer, Term, sum_name
-from support.rows.records import Record, fair_draw
+from support.rows.records import Record, Turn, fair_draw
 from support.settings import MachineSettings
 
 _TRIAL_ROWS = 20
@@ -116,31 +115,28 @@ def no_pass_at_k(cause: str) -> UserError:
     )
 
 
-def mark(
-    row: PromptRow,
-    samples: Sequence[Reply],
-    template: Template,
-    reward: Scorer,
-    check: Check | None,
-) -> None:
+def mark(row: PromptRow, samples: Sequence[Reply], reward: Scorer, check: Check | None) -> None:
     """Fill in the greedy reply's scores, whether it is right, and how many of the samples are."""
 
     @cache  # samples often agree, and a reward may be slow
-    def scores(ids: tuple[int, ...], stops: bool) -> dict[str, float]:
-        text = template.decode_reply(list(ids), after=row.record.prompt)
-        found = reward.with_parts([row.record], [text], [stops])
+    def scored(text: str, stops: bool, turns: tuple[Turn, ...]) -> dict[str, float]:
+        record = reward.with_turns(row.record, [*turns, Turn("assistant", text)])
+        found = reward.with_parts([record], [text], [stops])
         return {name: score for name, [score] in found.items()}
+
+    def scores(reply: Reply) -> dict[str, float]:
+        return scored(reply.text, reply.stops, tuple(reply.turns or ()))
 
     def is_right(reply: Reply, check: Check) -> bool:
         if not reply.stops:
             return False
-        found = scores(tuple(reply.ids), True)
+        found = scores(reply)
         for name, judge in check.judges.items():
             if samples and found[name] > 1:
                 raise no_pass_at_k(f"the reward {judge.name} gave {found[name]:g}")
         return all(found[name] == 1 for name in check.judges)
 
-    row.scores = scores(tuple(row.greedy.ids), row.greedy.stops)
+    row.scores = scores(row.greedy)
     if check:
         row.right = is_right(row.greedy, check)
         row.right_samples = sum(is_right(each, check) for each in samples) if samples else None

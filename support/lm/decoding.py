@@ -27,7 +27,8 @@ from support.fast.packing import is_packed, pack, packed_hidden_states, without_
 from support.lm.constraints import Constraint
 
 MAX_ROWS = 128
-MAX_CACHED_TOKENS = 12_000  # for GPT-2 in fp32, 0.9 GB
+MAX_CACHED_TOKENS = 12_000  # for GPT-2 in fp32, 0.9 GB. A model with smaller keys gets as much.
+_GPT2_CACHE = 12 * 768 * 4  # bytes of keys for one token
 
 
 def context_length(config: Any) -> int:
@@ -140,16 +141,26 @@ def _batches_of_prompts(
 ) -> Iterator[list[int]]:
     """Indices of prompts of like length, as many at a time as keep the cache small."""
     max_rows = 1 if is_recurrent(model) else MAX_ROWS
+    max_tokens = MAX_CACHED_TOKENS * max(_GPT2_CACHE / _cached_bytes(model), 1)
     batch: list[int] = []
     for row in sorted(range(len(prompts)), key=lambda row: (len(prompts[row]), prompts[row])):
         width = len(prompts[row]) + limits[batch[0] if batch else row]
-        full = len(batch) == max_rows or (len(batch) + 1) * width > MAX_CACHED_TOKENS
+        full = len(batch) == max_rows or (len(batch) + 1) * width > max_tokens
         if batch and (full or width > context_length(model.config)):
             yield batch
             batch = []
         batch.append(row)
     if batch:
         yield batch
+
+
+def _cached_bytes(model: Any) -> int:
+    if not is_packed(model):
+        return _GPT2_CACHE
+    config, size = model.config, compute_dtype(model.get_output_embeddings().weight).itemsize
+    heads = config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return config.num_hidden_layers * getattr(config, "num_key_value_heads", heads) * width * size
 
 
 class _Decoder:

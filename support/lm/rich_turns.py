@@ -19,14 +19,12 @@ from support.errors import UserError
 from support.lm.tokenizer import Tokenizer
 from support.rows.records import Turn
 
-NEEDS_TOOLS = (
-    "Use a model whose own template has them, such as Qwen/Qwen2.5-0.5B-Instruct, with "
-    "--template model."
-)
+NEEDS_TOOLS = "Use --template chatml, which writes tool calls in a short form of ours."
 
 _MARK = "\ue001"
 _HIDDEN = re.compile(f"{_MARK}(\\d+){_MARK}")
 _PLACE = re.compile(f"{_MARK}([a-z]+\\d*){_MARK}")
+_TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _UNIT = re.compile(r"<[^<>\s]*>|\w+|\W")  # a tag counts as a whole
 
 
@@ -43,7 +41,9 @@ class RichWriter:
         self._stops = [name for name, token in tokenizer.controls.items() if token in stop_ids]
         self._hidden = [*sorted(tokenizer.controls, key=len, reverse=True), _MARK]
         self._typed = re.compile("|".join(map(re.escape, self._hidden)))
-        self._reads_think_tags = "</think>" in str(tokenizer.hf.chat_template)
+        source = str(tokenizer.hf.chat_template)
+        self._reads_think_tags, self.has_tools = "</think>" in source, "tool" in source
+        self._tags = {*_TAG.findall(source), *tokenizer.hf.get_added_vocab()} - {*self._hidden}
 
     @cached_property
     def reasoning_key(self) -> str:
@@ -69,7 +69,16 @@ class RichWriter:
         """The messages and the tools, as apply_chat_template takes them."""
         tools = [tool for turn in turns if turn.role == "tools" for tool in json.loads(turn.text)]
         key = self.reasoning_key if any(turn.reasoning for turn in turns) else ""
+        turns = [self._harmless(turn) if turn.role == "tool" else turn for turn in turns]
         return [turn.message(key) for turn in turns if turn.role != "tools"], tools or None
+
+    def _harmless(self, result: Turn) -> Turn:
+        """A tag such as </tool_response> is no control token, but it would end a result early."""
+
+        def parted(tag: re.Match[str]) -> str:
+            return f"{tag[0][0]} {tag[0][1:]}" if tag[0] in self._tags else tag[0]
+
+        return result._replace(text=_TAG.sub(parted, result.text))
 
     def context(self, prompt: Sequence[Turn]) -> list[tuple[str, bool]]:
         """The prompt in stretches, and whether each is an earlier reply to learn."""

@@ -20,7 +20,7 @@ _REMEDY = "Use --template chatml or --template instruction."
 def check_against_model(
     template: Template, records: Sequence[Record], path: Path | str, keep_reasoning: bool = True
 ) -> None:
-    """Also refuses tools, and with `keep_reasoning` reasoning, that have no place in it."""
+    """With `keep_reasoning`, it also refuses reasoning that has no place in the template."""
     lose_reasoning = []
     for record in records:
         if record.kind == "reply" and not isinstance(record.prompt, str):
@@ -60,9 +60,8 @@ def _check(template: Template, prompt: tuple[Turn, ...], reply: str) -> bool:
     The ids are compared as the text that they spell, since two differences are intended: we
     encode prompt and reply apart, and a typed control token stays text.
     """
-    turns, tokenizer = (*prompt, reply_turn(reply)), template.tokenizer
+    turns, tokenizer = template.writable((*prompt, reply_turn(reply))), template.tokenizer
     if not template.rich:
-        template.refuse_tools(turns)
         return not any(turn.reasoning for turn in turns)
     ids = template.encode_prompt(prompt) + template.encode_reply(reply, prompt)
     chat, tools = template.rich.chat(whole_turns(turns))

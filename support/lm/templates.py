@@ -3,7 +3,7 @@
 A template is rendered once for each sequence of roles, with numbered slots in place of the texts.
 Control tokens are taken from the rendered frame alone. So what a user typed can never become one,
 and the mask follows from the slots, with no search for token ids. Rows with reasoning or tools go
-through rich_turns.py.
+through rich_turns.py, or through tool_turns.py where the template has no place for tools.
 
 transformers' `apply_chat_template(sanitize_control_tokens=True)` also keeps typed control tokens as
 text. But it gives no mask, and it encodes a prompt and its reply in one piece.
@@ -17,9 +17,17 @@ from typing import Any, NamedTuple, TypeVar, cast
 import jinja2
 
 from support.errors import UserError
-from support.lm.rich_turns import NEEDS_TOOLS, RichWriter
+from support.lm.rich_turns import RichWriter
 from support.lm.tokenizer import Tokenizer
-from support.rows.records import Prompt, Record, Turn, in_pieces, reply_turn, whole_turns
+from support.lm.tool_turns import (
+    Call,
+    as_call,
+    calling_turn,
+    in_short_form,
+    json_calls,
+    short_calls,
+)
+from support.rows.records import Prompt, Record, Turn, ask, in_pieces, reply_turn, whole_turns
 from support.settings import TemplateName
 
 CHATML_MARKERS = ("<|im_start|>", "<|im_end|>")
@@ -114,6 +122,7 @@ class Template:
         self.stop_ids = [token for token in dict.fromkeys(stops) if token is not None]
         written_stops = self.stop_ids if self._end_parts else []
         self.rich = RichWriter(tokenizer, written_stops) if name == "model" else None
+        self.has_own_tools = bool(self.rich and self.rich.has_tools)
 
     def encode_prompt(self, prompt: Prompt) -> list[int]:
         """The ids that come before a reply, in training and in generation alike."""
@@ -124,7 +133,8 @@ class Template:
         if isinstance(prompt, str):
             stretches = [(self.tokenizer.start_ids + self.tokenizer.encode(prompt), False)]
         else:
-            stretches = self._rich_context(prompt) or list(self._plain_context(prompt))
+            turns = self.writable(prompt)
+            stretches = self._rich_context(turns) or list(self._plain_context(turns))
         ids = [token for stretch, _ in stretches for token in stretch]
         learned = [is_learned for stretch, is_learned in stretches for _ in stretch]
         # A first token needs one to be predicted from.
@@ -159,8 +169,9 @@ class Template:
         if isinstance(after, str):
             return self._encode([text], first=not after) + [self.tokenizer.eot_token] * ends
         turn = reply_turn(text) if ends else reply_turn(text)._replace(continues=True)
-        lead = None if after and after[-1].continues else self._lead
-        return self._rich_reply(after, turn) or self._encode_turn(lead, turn) + self.end_ids * ends
+        *before, turn = self.writable([*after, turn])
+        lead = None if before and before[-1].continues else self._lead
+        return self._rich_reply(before, turn) or self._encode_turn(lead, turn) + self.end_ids * ends
 
     def _encode_turn(self, lead: str | None, turn: Turn) -> list[int]:
         """`lead` is None for the rest of a turn that has begun."""
@@ -172,11 +183,33 @@ class Template:
             text = text if turn.continues else text.rstrip()
         return self._encode([lead or "", text])
 
-    def refuse_tools(self, turns: Sequence[Turn]) -> None:
-        if not self.rich and any(turn.uses_tools for turn in turns):
-            raise UserError(
-                f"The template {self.name} has no place for tool calls or tools. {NEEDS_TOOLS}"
-            )
+    def writable(self, turns: Sequence[Turn]) -> Sequence[Turn]:
+        """With any tools in our short form, unless the template has a form of its own."""
+        is_short = not self.has_own_tools and any(turn.uses_tools for turn in turns)
+        return in_short_form(turns) if is_short else turns
+
+    def read_calls(self, ids: Sequence[int], prompt: Prompt) -> tuple[Turn, list[Call]]:
+        """The turn that a model has written in these ids, and the calls in it."""
+        text, hf = self.decode_reply(ids), self.tokenizer.hf
+        said, calls = (json_calls if self.has_own_tools else short_calls)(text)
+        if self.has_own_tools and getattr(hf, "response_template", None):  # it knows its own form
+            try:
+                found = hf.parse_response(list(ids), prefix=self.encode_prompt(prompt))
+                calls = [as_call(each["function"]) for each in found.get("tool_calls") or ()]
+                said = found.get("content") or ""
+            except (ValueError, KeyError, TypeError, RecursionError):
+                calls = [None]
+        return calling_turn(said, calls) if calls and all(calls) else Turn("assistant", text), calls
+
+    def encode_results(self, results: Sequence[Turn]) -> list[int]:
+        """What stands between the end of a turn with calls and the start of the model's next.
+
+        It is cut from a made-up conversation, so no earlier turn is ever written again. Some
+        templates, such as Qwen3's, would change it.
+        """
+        calls: list[Call] = [{"name": each.message()["name"], "arguments": {}} for each in results]
+        ids, learned = self.encode_context((*ask("?"), calling_turn("", calls), *results))
+        return ids[len(ids) - learned[::-1].index(True) :]
 
     def _rich_context(self, prompt: Sequence[Turn]) -> list[tuple[list[int], bool]]:
         stretches = self._written(prompt, lambda rich: rich.context(prompt)) or []
@@ -188,7 +221,6 @@ class Template:
 
     def _written(self, turns: Sequence[Turn], write: Callable[[RichWriter], _Text]) -> _Text | None:
         """None where slots will do. For reasoning they may do after all, which the check tells."""
-        self.refuse_tools(turns)
         try:
             return write(self.rich) if self.rich and self.rich.is_needed(turns) else None
         except UserError:

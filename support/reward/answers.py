@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import regex
 
 from support.console import count, excerpt
+from support.lm.tool_turns import short_calls
 from support.rows.records import Record, Turn, prompt_text, reply_turn, tidy
 
 if TYPE_CHECKING:  # these import torch, which a reward's own process has no need of
@@ -125,7 +126,10 @@ def labels_miss(constraint: "Constraint | None", records: Sequence[Record], name
 
 
 def _one_spelling(text: str) -> str:
-    """A row has each tool call on a line of its own, and a chat template may put tags around it."""
+    """A row has each tool call on a line of its own, and a template may put tags around it."""
+    said, calls = short_calls(text)
+    if calls and all(calls):
+        text = "\n".join([said, *map(as_text, calls)])
     pieces = filter(None, map(str.strip, _TOOL_CALL.split(text.replace("\r\n", "\n"))))
     text = "\n".join(map(_respelled_json, pieces))
     return tidy(regex.sub(r"(?m)^\{.*", lambda line: _respelled_json(line[0]), text))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+from support.checkpoint.run_file import shown_path
 from support.commands import command
 from support.console import count, excerpt, say, warn
 from support.data.loading import Data
@@ -120,14 +121,12 @@ def _with_full_marks(
     )
 
 
-def advise(model: Model, data: Data, reward: Scorer, replies: list[list[int]], loss: float) -> None:
+def advise(model: Model, data: Data, reward: Scorer, scores: dict[str, Any], loss: float) -> None:
     """Says how many of the replies to `data.scored` are right, and what that calls for.
 
     `loss` is the model's on its training rows.
     """
-    template, settings, rows = data.template, data.settings, data.scored
-    texts = [template.decode_reply(ids, row.prompt) for ids, row in zip(replies, rows, strict=True)]
-    scores = reward.with_parts(rows, texts, list(map(template.has_stopped, replies)))
+    settings, rows = data.settings, data.scored
     judges = [name for name, term in reward.parts.items() if term.reads_the_row] or ["reward"]
     wrong = [row for place, row in enumerate(rows) if any(scores[j][place] < 1 for j in judges)]
     right, folder = 1 - len(wrong) / len(rows), settings.output_dir
@@ -135,10 +134,11 @@ def advise(model: Model, data: Data, reward: Scorer, replies: list[list[int]], l
     say(f"It gets {len(rows) - len(wrong)} of {asked} right ({right:.0%}).")
 
     named = reward_flags([(term.name, term.weight) for term in reward.terms])
-    own_reward = named if reward.fingerprint else []
-    test = command("evaluate.py", "--models", folder, "--data", "TEST_FILE", *own_reward)
+    tools = ["--tools", shown_path(settings.tools)] if settings.tools else []
+    own_files = [*(named if reward.fingerprint else []), *tools]
+    test = command("evaluate.py", "--models", folder, "--data", "TEST_FILE", *own_files)
     if right >= 0.9:
-        use = command("generate.py", "--model", folder, "--data", "FILE")
+        use = command("generate.py", "--model", folder, "--data", "FILE", *tools)
         say(f"Next: use it as it is, with {use}")
     elif loss > 0.1:
         more = "--max-steps" if settings.max_steps else "--epochs"
@@ -150,6 +150,6 @@ def advise(model: Model, data: Data, reward: Scorer, replies: list[list[int]], l
         missed = ", ".join(label for label, _ in Counter(r.reply for r in wrong).most_common(5))
         say(f"Next: label more rows, above all of {excerpt(missed)}.")
     else:
-        flags = ["--model", folder, "--data", "NEW_PROMPTS", *named]
+        flags = ["--model", folder, "--data", "NEW_PROMPTS", *named, *tools]
         say(f"Next: label more rows, or practise with {command('rejection_train.py', *flags)}")
     say(f"To learn how far to trust it, test it on rows that chose nothing: {test}")

@@ -3,8 +3,6 @@
 import hashlib
 import os
 import re
-import runpy
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +14,8 @@ from support.errors import UserError
 from support.lm.hub import weights_fingerprint
 from support.reward.answers import is_json, words
 from support.reward.learned import LearnedReward
-from support.reward.scorer import Scorer, Term, described
+from support.reward.scorer import Scorer, Term
+from support.reward.tools import load_tools, run_file
 from support.rows.pair_files import check_pairs
 from support.rows.records import Record, fair_draw
 from support.settings import SFT_DIR, MachineSettings, Rewards, as_declared, is_sharded
@@ -46,7 +45,7 @@ def _term(source: Any, weight: float, rules: Rules, machine: MachineSettings | N
         path = Path(file).expanduser()
         if not path.is_file():
             raise UserError(f"{path} does not exist. Check the path in --reward.")
-        if not callable(function := _run(path).get(name)):
+        if not callable(function := run_file(path).get(name)):
             raise UserError(f'{path} has no function "{name}". Check the name in --reward.')
         digest = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
         return Term(
@@ -66,18 +65,16 @@ def _term(source: Any, weight: float, rules: Rules, machine: MachineSettings | N
     )
 
 
-def _run(path: Path) -> dict[str, Any]:
-    sys.path.append(str(path.resolve().parent))  # it may import the files beside it
-    try:
-        return runpy.run_path(str(path))
-    except (Exception, SystemExit) as error:
-        raise UserError(f"{path} does not run: {described(error)}. Correct it.") from error
-
-
 def shipped_reward(wanted: Any, rules: Rules) -> Scorer | None:
     """For a default, which a stored run may supply. Only a command may have a file run."""
     names = {name for name, _ in as_declared("reward", wanted, Rewards)}
     return load_reward(wanted, rules) if names and names <= set(rules) else None
+
+
+def scoring_flags(settings: Any) -> list[object]:
+    """For the next command to take a run's reward and tools."""
+    tools = ["--tools", settings.tools] if settings.tools else []
+    return [*reward_flags(settings.reward), *tools]
 
 
 def reward_flags(terms: Sequence[Any]) -> list[str]:
@@ -175,6 +172,7 @@ def load_replies_and_reward(settings: Any, rules: Rules) -> tuple[Data, Scorer |
 
 def read_with_reward(settings: Any, rules: Rules, needs: Needs) -> tuple[Data, Scorer | None]:
     """With the reward that the command names, which may take some of the file's columns."""
+    needs = replace(needs, tools=load_tools(settings))
     if not settings.reward:
         return read_and_split(settings, settings.model, needs), None
     reward = load_reward(settings.reward, rules, settings)

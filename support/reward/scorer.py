@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from support.checkpoint.run_file import shown_path
 from support.console import count, excerpt, warn
-from support.errors import UserError, first_line
+from support.errors import UserError, described
 from support.reward.arguments import Arguments
-from support.rows.records import Record
+from support.rows.records import Record, Turn, worked_turns
 from support.settings import LARGEST_REWARD
 
 Function = TypeVar("Function")
@@ -199,6 +199,13 @@ class Scorer:
         """Whether it is given the column with this plain key."""
         return any(term.arguments.takes(key) for term in self.terms)
 
+    def with_turns(self, record: Record, turns: Sequence[Turn]) -> Record:
+        """If the row offers tools, its "messages" are now its question and then these turns."""
+        if isinstance(prompt := record.prompt, str) or not prompt or prompt[0].role != "tools":
+            return record
+        asked = prompt[: len(prompt) - len(worked_turns(prompt))]
+        return record.with_messages([*asked, *turns]) if self.takes("messages") else record
+
     def __call__(self, record: Record, reply: str, stops: bool = True) -> float:
         """The reward of a reply to the record's prompt."""
         return self.with_parts([record], [reply], [stops])["reward"][0]
@@ -260,7 +267,3 @@ def cut_off_last(
 def sum_name(terms: Sequence[tuple[str, float]]) -> str:
     """For people to read."""
     return " + ".join(name + f"={weight:.12g}" * (len(terms) > 1) for name, weight in terms)
-
-
-def described(error: Any) -> str:
-    return f"{type(error).__name__} ({first_line(error)})"

@@ -28,9 +28,9 @@ class Worker:
     It starts at the first call, and serves the later ones too.
     """
 
-    def __init__(self, function: Callable[..., Any], prepare: Callable[[], None] | None = None):
+    def __init__(self, function: Callable[..., Any], prepare: Any = None, *its_arguments: Any):
         self._file = str(Path(function.__code__.co_filename).resolve())
-        self._names = function.__name__, prepare and prepare.__name__
+        self._names = function.__name__, prepare and prepare.__name__, its_arguments
         self._one_at_a_time = threading.Lock()
         self._process: Any = None
 
@@ -107,10 +107,10 @@ def _attempt(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _serve(questions: IO[bytes], results: IO[bytes]) -> None:
-    sys.path, file, name, prepare = pickle.load(questions)
+    sys.path, file, name, prepare, its_arguments = pickle.load(questions)
     found = runpy.run_path(file)
-    fault = prepare and _attempt(found[prepare])
-    _send(fault or os.getpid(), results)
+    prepared = prepare and _attempt(found[prepare], *its_arguments)
+    _send(prepared if isinstance(prepared, Exception) else os.getpid(), results)
     while True:
         arguments, seconds = pickle.load(questions)
         faulthandler.dump_traceback_later(seconds, exit=True)
@@ -122,5 +122,8 @@ def _serve(questions: IO[bytes], results: IO[bytes]) -> None:
 if __name__ == "__main__":
     for number in (signal.SIGINT, signal.SIGTERM):  # a run that is told to stop ends its step first
         signal.signal(number, signal.SIG_IGN)
-    output, sys.stdout = sys.stdout, sys.stderr  # a print must not pass for a result
-    _serve(sys.stdin.buffer, output.buffer)
+    # The function, and any program that it starts, must neither read a question nor print a result.
+    pipes = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    _serve(*pipes)

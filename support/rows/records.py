@@ -7,7 +7,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -123,6 +123,13 @@ class Record:
         row = zip(names, values, strict=True)
         return {name: with_numbers(each) for name, each in row if not isinstance(each, Unreadable)}
 
+    def with_messages(self, turns: Sequence[Turn]) -> "Record":
+        """With these turns, as chat templates take them, in the column "messages"."""
+        names, *values = self.cells
+        messages = [turn.message() for turn in turns if turn.role != "tools"]
+        row = dict(zip(names, values, strict=True)) | {"messages": messages}
+        return replace(self, cells=(tuple(row), *row.values()))
+
     @property
     def has_reply(self) -> bool:
         """Else it is a prompt alone, and has no loss."""
@@ -225,6 +232,13 @@ def system_and_questions(prompt: Prompt) -> tuple[list[str], list[str]]:
         elif not asked:
             before.append(turn.text)
     return before, asked
+
+
+def worked_turns(prompt: Prompt) -> tuple[Turn, ...]:
+    """The tool calls and results that follow its last question."""
+    turns = () if isinstance(prompt, str) else prompt
+    after = (*takewhile(lambda turn: turn.role != "user", reversed(turns)),)[::-1]
+    return after if any(turn.role == "tool" for turn in after) else ()
 
 
 def tidy(text: str) -> str:

@@ -57,7 +57,7 @@ class Run:
         seconds_before: float = 0.0,  # of work that the run needed, and that was done earlier
         **output: Any,  # see Output
     ) -> None:
-        self.settings, self.template = data.settings, data.template
+        self.settings, self.template, self.tools = data.settings, data.template, data.tools
         self.folder = data.settings.output_dir / DRAFT
         self._processes = processes = Processes(self.settings, can_shard)
         self.machine, self.is_main = processes.machine, processes.is_main
@@ -65,6 +65,7 @@ class Run:
 
         self._data, self._output = data, Output(**output)
         self._recipe = _recipe(method, data, processes)
+        shown = [*shown, "calls", "failed_calls"] if data.tools else shown
         self._log = RunLog(self.folder, processes, shown)
         self._log.earlier_seconds = seconds_before
         self._best = BestWeights(processes, self._log, self.folder, len(data.check or data.scored))

@@ -174,14 +174,12 @@ def test_a_control_token_typed_anywhere_beside_tools_stays_text():
 
 
 @pytest.mark.parametrize("row", [{"tools": TOOLS, "messages": CHAT[::3]}, {"messages": CHAT}])
-def test_tools_are_refused_where_they_have_no_place_and_the_advice_works(row, tiny):
-    data = write_jsonl(Path("d.jsonl"), [row])
-    for model in (tiny, save_tiny("smol", tokenizer=published("smollm2"))):
-        with pytest.raises(UserError, match=r"line 1: .* no place for tool.*Qwen2\.5"):
-            train_sft(data, model=model, val_fraction=0)
-    qwen = save_tiny("qwen", tokenizer=published("qwen2_5"))
-    train_sft(data, "out", model=qwen, val_fraction=0, max_steps=1, template="model")
-    assert read_run("out").step == 1
+def test_tools_take_the_short_form_where_the_template_has_no_place_for_them(row):
+    ids, learned, tokenizer = through("smollm2", row)
+    call = f"<call>weather {json.dumps(CALL['arguments'])}<|im_end|>"
+    assert learned == call * ("tools" not in row) + "Very.<|im_end|>"
+    shown = "Tools:\nweather: Looks it up." if "tools" in row else "user\n<result>minus four"
+    assert shown in tokenizer.decode(ids)
 
 
 @pytest.mark.parametrize(
