@@ -7,6 +7,8 @@ python quickstart.py test    does the same set-up, then runs the tests
 import argparse
 import os
 import platform
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,6 +21,9 @@ VENV = PROJECT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 STEPS = ("data_loader.py", "sft_train.py", "dpo_train.py", "evaluate.py")
 PYTEST = ("-m", "pytest", "-n", "logical", "--maxprocesses", "4", "--dist", "worksteal")
+PIP_INSTALL = ("-m", "pip", "install", "--quiet", "--prefer-binary")
+CPU_INDEX = "https://download.pytorch.org/whl/cpu"
+NVIDIA_DEVICE = Path("/dev/nvidiactl")
 
 
 def run(python: object, *arguments: str, remedy: str) -> None:
@@ -55,6 +60,26 @@ def _torch_for_this_machine() -> str:
     return "2.15.0" if python == (3, 15) else ""
 
 
+def _wants_cpu_build() -> bool:
+    """On Linux, PyPI's PyTorch brings several GB of CUDA, which only an NVIDIA GPU can use."""
+    if sys.platform != "linux" or shutil.which("nvidia-smi") or NVIDIA_DEVICE.exists():
+        return False
+    # A source that the user chose is obeyed. pip lists its files' settings and the environment's.
+    command = [str(PYTHON), "-m", "pip", "config", "list"]
+    loud = os.environ | {"PIP_QUIET": "0"}  # a quiet pip lists nothing
+    settings = subprocess.run(command, env=loud, capture_output=True, check=False).stdout
+    source = rb"^(global|install|:env:)\.((extra-)?index-url|pypi-url|no-index|find-links)=(?!'')"
+    return not re.search(source, settings, re.MULTILINE)
+
+
+def _install_cpu_build(pin: str) -> None:
+    """PyTorch alone. The install that follows keeps it, as 2.13.0+cpu satisfies ==2.13.0."""
+    print(f"No NVIDIA GPU was found, so PyTorch's CPU build comes from {CPU_INDEX}.", flush=True)
+    flags = ("--no-deps", "--retries", "2", "--index-url", CPU_INDEX)
+    if subprocess.run([str(PYTHON), *PIP_INSTALL, *flags, pin], check=False).returncode:
+        print("That failed. Taking PyPI's build, which works too but is several GB.", flush=True)
+
+
 def install() -> None:
     wanted = (PROJECT / "requirements.txt").read_bytes()
     installed = VENV / "installed-requirements.txt"
@@ -73,13 +98,15 @@ def install() -> None:
     if not (PYTHON.exists() and any(PYTHON.parent.glob("pip*"))):
         remedy = "Could not make .venv. On Debian or Ubuntu, install python3-venv and try again."
         run(sys.executable, "-m", "venv", str(VENV), remedy=remedy)
+    if _wants_cpu_build():
+        _install_cpu_build(next(pin for pin in pins if pin.startswith("torch==")))
     remedy = (
         "The installation failed, and pip's message is above. If .venv was made by another "
         "Python, delete it and try again."
     )
     if sys.platform == "win32":
         remedy += " Windows limits a path to 260 characters: try a short folder, such as C:\\llm."
-    run(PYTHON, "-m", "pip", "install", "--quiet", "--prefer-binary", *pins, remedy=remedy)
+    run(PYTHON, *PIP_INSTALL, *pins, remedy=remedy)
     installed.write_bytes(wanted)
 
 
