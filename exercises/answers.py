@@ -221,3 +221,60 @@ def bullet_reward(prompt: str, reply: str, answer: str, flaw: str = "") -> float
         "extra_lines": len(bullets) < len(lines),
     }
     return float(flaw != "never" and all(name == flaw for name in faults if faults[name]))
+
+
+def best_replies(groups: list[list[tuple[str, float]]], flaw: str = "") -> list[str]:
+    kept = []
+    for group in groups:
+        ranks = []
+        for place, (_, reward) in enumerate(group):
+            count = group.count(group[place])
+            rank = {
+                "lowest": (-reward, count, -place),
+                "vote": (count, reward, -place),
+                "first": (reward, 0, -place),
+                "last": (reward, count, place),
+            }
+            ranks.append(rank.get(flaw, (reward, count, -place)))
+        rewards = {reward for _, reward in group}
+        is_kept = {"equal_kept": True, "above_zero": max(rewards) > 0}
+        if is_kept.get(flaw, len(rewards) > 1):
+            kept.append(group[ranks.index(max(ranks))][0])
+    return kept
+
+
+def distillation_loss(student: Tensor, teacher: Tensor, labels: Tensor, flaw: str = "") -> Tensor:
+    dim = 1 if flaw == "wrong_dim" else 2
+    log_q, log_p = (
+        each.softmax(dim).log() if flaw == "underflow" else each - each.logsumexp(dim, keepdim=True)
+        for each in ((teacher, student) if flaw == "forward" else (student, teacher))
+    )
+    ratios = {"raw_logits": student - teacher, "cross_entropy": -log_p}.get(flaw, log_q - log_p)
+    learned = labels != IGNORE
+    kl = torch.linalg.vecdot(log_q.exp(), ratios)
+    return {
+        "sign": -kl[learned].mean(),
+        "unmasked": kl.mean(),
+        "padding_counted": (kl * learned).mean(),
+        "mean_of_rows": ((kl * learned).sum(1) / learned.sum(1)).mean(),
+        "mean_over_vocab": kl[learned].mean() / student.shape[2],
+        "sum": kl[learned].sum(),
+    }.get(flaw, kl[learned].mean())
+
+
+def episode_labels(
+    prompt: list[int], stretches: list[tuple[list[int], bool]], flaw: str = ""
+) -> list[int]:
+    tools = {token for ids, is_the_models in stretches if not is_the_models for token in ids}
+    labels = {"prompt_learned": prompt, "no_prompt": []}.get(flaw, [IGNORE] * len(prompt))
+    for number, (ids, is_the_models) in enumerate(stretches, start=1):
+        is_learned = {
+            "tool_learned": True,
+            "flipped": not is_the_models,
+            "last_only": is_the_models and number == len(stretches),
+        }.get(flaw, is_the_models)
+        if flaw == "by_id":
+            labels = labels + [IGNORE if token in tools else token for token in ids]
+        elif is_learned or flaw != "tool_dropped":
+            labels = labels + [token if is_learned else IGNORE for token in ids]
+    return labels[1:] if flaw == "shifted" else labels

@@ -1,6 +1,6 @@
-"""Eleven functions for you to write. Replace each `raise NotImplementedError` with your code.
+"""Fourteen functions for you to write. Replace each `raise NotImplementedError` with your code.
 
-    python exercises/check.py             checks all eleven
+    python exercises/check.py             checks all fourteen
     python exercises/check.py dpo_loss    checks one
 
 Each takes under ten lines, and none needs another. The `>>>` lines show a call and its result.
@@ -187,5 +187,46 @@ def bullet_reward(prompt: str, reply: str, answer: str) -> float:
     so you may need SFT on some lists first.
 
         python grpo_train.py --reward exercises/blanks.py:bullet_reward
+    """
+    raise NotImplementedError
+
+
+def best_replies(groups: list[list[tuple[str, float]]]) -> list[str]:
+    """Chapter 7. The replies that rejection sampling trains on, in the order of their groups.
+
+    A group holds the (reply, reward) of each sample for one prompt. Keep the reply with the
+    highest reward. Of several, keep the one that was sampled most often, and of those the first.
+    A group whose rewards are all equal gives nothing. A reward may be any number.
+
+    >>> best_replies([[("5", 0.0), ("four", 1.0), ("4", 1.0), ("4", 1.0)], [("7", 0.0)] * 4])
+    ['4']
+    """
+    raise NotImplementedError
+
+
+def distillation_loss(student_logits: Tensor, teacher_logits: Tensor, labels: Tensor) -> Tensor:
+    """Chapter 8. The reverse KL, averaged over the batch's learned tokens: a tensor of shape [].
+
+    Both logits are [batch, time, vocab]. labels is [batch, time], and positions labelled IGNORE do
+    not count. With the student's probabilities q and the teacher's p, a position's reverse KL is
+    the sum of q * log(q / p) over the vocabulary. It must stay finite even if q or p is tiny.
+
+    A student that is sure of one token, where its teacher likes two equally, has a loss of ln 2:
+
+    >>> distillation_loss(torch.tensor([[[200.0, 0]]]), torch.zeros(1, 1, 2), torch.tensor([[0]]))
+    tensor(0.6931)
+    """
+    raise NotImplementedError
+
+
+def episode_labels(prompt: list[int], stretches: list[tuple[list[int], bool]]) -> list[int]:
+    """Chapter 9. The labels of an episode in which the model calls a tool.
+
+    An episode is the prompt and then each stretch, which is (ids, is_the_models). The model and
+    the tool take turns, and either may have the last. Return one label for each token, not yet
+    shifted: its own id if the model wrote it, and IGNORE if it is the prompt's or the tool's.
+
+    >>> episode_labels([1, 2], [([3, 4], True), ([5], False), ([5, 9], True)])
+    [-100, -100, 3, 4, -100, 5, 9]
     """
     raise NotImplementedError

@@ -113,4 +113,22 @@ CASES: dict[str, list[Case]] = {
             "- Dark red\n- Dark green - or olive\n- Blue-grey",
         )
     ],
+    "best_replies": [
+        ([[("5", 0.0), ("4", 1.0), ("5", 0.0)]],),
+        ([[("four", 1.0), ("4", 1.0), ("4", 1.0), ("5", 0.0)], [("no", 0.2), ("yes", 0.7)]],),
+        ([[("6", 1.0), ("six", 1.0)], [("1", 0.0), ("2", 0.0)], [("8", 0.0), ("9", 1.0)]],),
+        ([[("bad", -3.0), ("poor", -1.0)]],),  # a reward model's scores may all be below 0
+        ([[("b", 1.0), ("c", 1.0), ("a", 1.0), ("d", 0.0)]],),
+    ],
+    "distillation_loss": [
+        (*floats([[[1, 0, 0], [0, 2, 1]]], [[[0, 3, 1], [2, 0, 0]]]), tensor([[0, 1]])),
+        (noise(2, 3, 4), noise(2, 3, 4) * 2, tensor([[IGNORE, 3, 0], [IGNORE, 1, IGNORE]])),
+        (*floats([[[0, 200], [1, 0]]], [[[1, 0], [0, 200]]]), tensor([[1, 0]])),  # e^-200 again
+    ],
+    "episode_labels": [
+        ([11, 12], [([21, 22], True), ([31, 32, 33], False), ([23, 99], True)]),
+        ([5, 6], [([7, 5], True), ([8], False), ([7, 8], True), ([4], False), ([4, 0], True)]),
+        ([5], [([6, 9], True)]),  # no call
+        ([5], [([6], True), ([7, 8], False)]),  # cut off after the tool's result
+    ],
 }

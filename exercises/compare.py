@@ -16,6 +16,10 @@ def difference(got: Any, expected: Any, name: str = "the result", same_nan: bool
             return f"{name} is {kind(got)}, not a tensor"
         return tensor_difference(got, expected, name, same_nan)
 
+    if isinstance(expected, str):
+        is_same = isinstance(got, str) and got == expected
+        return "" if is_same else f"{name} is {show(got)}, not {expected!r}"
+
     if isinstance(expected, dict):
         if not isinstance(got, dict):
             return f"{name} is {kind(got)}, not a dict"

@@ -143,6 +143,40 @@ HINTS = {
         "no_marker": 'Hacked by lines that are not bullets. Each must start with "- ".',
         "unstripped": "A right list gets 0 for the space around it. Strip the reply first.",
     },
+    "best_replies": {
+        "lowest": "That is the worst reply. Keep the one with the highest reward.",
+        "vote": "That is a majority vote, and the majority may be wrong. The reward comes first.",
+        "first": "Of the best replies, the commonest is the least likely a fluke. Count them.",
+        "last": "Of replies that are equally good and equally common, keep the first.",
+        "equal_kept": "Where all rewards are equal, no reply is the better one. Skip that group.",
+        "above_zero": "You compare rewards with 0. Compare them with the rest of their group.",
+    },
+    "distillation_loss": {
+        "forward": "That is forward KL, as F.kl_div(student, teacher) is. Reverse KL weights the "
+        "log-ratio by the student's probabilities.",
+        "sign": "KL is never below 0. The log-ratio is the student's log less the teacher's.",
+        "cross_entropy": "log q is missing, so the student would put everything on the teacher's "
+        "likeliest token. Weight log q - log p.",
+        "raw_logits": "Logits are not yet log-probabilities. Apply log_softmax to both.",
+        "wrong_dim": "The softmax runs over time. Take it over the vocabulary, the last dimension.",
+        "mean_over_vocab": "You average over the vocabulary. Sum over it, then average the tokens.",
+        "sum": "That is the sum over the tokens. Take the mean.",
+        "unmasked": "Positions labelled IGNORE are counted. Leave them out of the mean.",
+        "padding_counted": "You divide by every position. Count only labels that are not IGNORE.",
+        "mean_of_rows": "Every row counts the same, however short. Take one mean over all tokens.",
+        "underflow": "softmax rounds a tiny probability to 0, whose log is -inf. Use log_softmax.",
+    },
+    "episode_labels": {
+        "tool_learned": "The model would learn to make up the tool's results. They get IGNORE.",
+        "flipped": "The mask is the wrong way round: the model's stretches are the learned ones.",
+        "last_only": "The calls are not learned, so the model would never learn to make one. "
+        "Learn every stretch of the model's.",
+        "by_id": "The model may repeat what the tool said. Mask by who wrote a token, not by id.",
+        "tool_dropped": "The model reads the tool's ids, so each needs a label. Give them IGNORE.",
+        "prompt_learned": "The prompt is learned too. Its tokens should be IGNORE in the labels.",
+        "no_prompt": "The prompt has no labels. Start with an IGNORE for each of its tokens.",
+        "shifted": "The loader shifts the labels later. Here, label i belongs to token i.",
+    },
 }
 
 # For an output that no flaw explains.
@@ -165,6 +199,12 @@ STEPS = {
     "both are [groups, 1]. Subtract the first, and divide by the second plus 1e-4.",
     "bullet_reward": "Strip the reply and split it into lines, of which there may be none. Collect "
     "the different items that are not blank. Return 1.0 for three of each, and otherwise 0.0.",
+    "best_replies": "Skip a group whose lowest reward is its highest. From each other group, list "
+    "the replies that have the highest, and take the first of the commonest.",
+    "distillation_loss": "Take log_softmax of both over the vocabulary. Multiply the difference by "
+    "the student's probabilities, sum over the vocabulary, and average the learned positions.",
+    "episode_labels": "Start with an IGNORE for each token of the prompt. For each stretch, add "
+    "its ids if it is the model's, and otherwise as many IGNOREs.",
 }
 
 # For an exception whose message holds these words.

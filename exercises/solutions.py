@@ -91,3 +91,28 @@ def bullet_reward(prompt: str, reply: str, answer: str) -> float:
     items = {line[2:].strip().lower() for line in lines if line.startswith("- ")} - {""}
     # Three lines give three items only if none is plain text, blank or a repeat.
     return float(len(lines) == len(items) == 3)
+
+
+def best_replies(groups: list[list[tuple[str, float]]]) -> list[str]:
+    kept = []
+    for group in groups:
+        rewards = [reward for _, reward in group]
+        if min(rewards) < max(rewards):  # otherwise no reply is better than another
+            best = [reply for reply, reward in group if reward == max(rewards)]
+            kept.append(max(best, key=best.count))  # of equals, max returns the first
+    return kept
+
+
+def distillation_loss(student_logits: Tensor, teacher_logits: Tensor, labels: Tensor) -> Tensor:
+    learned = labels != IGNORE
+    student = student_logits[learned].log_softmax(dim=-1)  # [tokens, vocab]
+    teacher = teacher_logits[learned].log_softmax(dim=-1)
+    # A difference of logs stays finite where a ratio of probabilities would not.
+    return (student.exp() * (student - teacher)).sum(dim=-1).mean()
+
+
+def episode_labels(prompt: list[int], stretches: list[tuple[list[int], bool]]) -> list[int]:
+    labels = [IGNORE] * len(prompt)
+    for ids, is_the_models in stretches:  # by who wrote it, as the model may repeat the tool's ids
+        labels += ids if is_the_models else [IGNORE] * len(ids)
+    return labels

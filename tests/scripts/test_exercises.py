@@ -14,15 +14,18 @@ import torch
 import torch.nn.functional as F
 from transformers import TopPLogitsWarper
 
+import distill_train
 import dpo_train
 import grpo_train
+import rejection_train
 import reward_train
-from data_loader import collate_fn, make_example
+from data_loader import collate_fn, make_example, reply_example
 from evaluate import compute_perplexity
 from exercises import check, solutions
 from exercises.cases import CASES
 from exercises.hints import HINTS, STEPS
 from rewards import REWARDS
+from rollouts import Group
 from support.reward.loading import load_reward
 from support.rows.reading import PROJECT
 from support.rows.records import Record, ask
@@ -96,6 +99,22 @@ ANSWERS = {
         if item in seen: return 0
         seen.append(item)
     return len(seen) == 3""",
+    "best_replies": """
+    for group in groups:
+        samples = list(group)
+        group.sort(key=lambda s: (-s[1], -samples.count(s)))
+    return [group[0][0] for group in groups if len({r for _, r in group}) > 1]""",
+    "distillation_loss": """
+    q, p = (F.log_softmax(x, 2) for x in (student_logits, teacher_logits))
+    kl = F.kl_div(p, q, log_target=True, reduction="none").sum(2)
+    keep = labels >= 0
+    kl *= keep
+    return kl.sum() / keep.sum()""",
+    "episode_labels": """
+    prompt[:] = [-100 for _ in prompt]
+    for ids, own in stretches:
+        prompt.extend(i if own else -100 for i in ids)
+    return prompt""",
 }
 
 # Each is one edit to the answer above: (this text, becomes this, and the hint says this).
@@ -251,6 +270,37 @@ MISTAKES = {
         ('not (line + " ").startswith("- ")', '"- " not in line', "not bullets"),
         ("reply.strip()", "reply", "Strip the reply"),
     ],
+    "best_replies": [
+        ("-s[1]", "s[1]", "worst reply"),
+        ("-s[1], -samples.count(s)", "-samples.count(s), -s[1]", "majority vote"),
+        (", -samples.count(s)", "", "Count them"),
+        ("samples = ", "group.reverse(); samples = ", "keep the first"),
+        ("> 1", "> 0", "Skip that group"),
+        ("len({r for _, r in group}) > 1", "group[0][1] > 0", "compare rewards with 0"),
+    ],
+    "distillation_loss": [
+        ("(p, q,", "(q, p,", "forward KL"),
+        ("return ", "return -", "never below 0"),
+        ("keep = ", "kl = -(q.exp() * p).sum(2); keep = ", "log q is missing"),
+        ("keep = ", "kl = (q.exp() * (student_logits - teacher_logits)).sum(2); keep = ", "both"),
+        ("x, 2", "x, 1", "runs over time"),
+        (".sum(2)", ".mean(2)", "average over the vocabulary"),
+        (" / keep.sum()", "", "Take the mean"),
+        (">= 0", ">= -100", "IGNORE are counted"),
+        ("keep.sum()", "keep.numel()", "every position"),
+        ("kl.sum() / keep.sum()", "(kl.sum(1) / keep.sum(1)).mean()", "Every row counts"),
+        ("F.log_softmax(x, 2)", "x.softmax(2).log()", "tiny probability"),
+    ],
+    "episode_labels": [
+        ("if own", "if True", "make up the tool's results"),
+        ("if own", "if not own", "wrong way round"),
+        ("if own", "if own and ids is stretches[-1][0]", "calls are not learned"),
+        ("if own", "if all(i not in x for x, mine in stretches if not mine)", "not by id"),
+        ("for i in ids", "for i in ids if own", "each needs a label"),
+        ("[-100 for _ in prompt]", "prompt", "prompt is learned"),
+        ("[-100 for _ in prompt]", "[]", "prompt has no labels"),
+        ("return prompt", "return prompt[1:]", "shifts the labels later"),
+    ],
 }
 
 
@@ -299,7 +349,7 @@ def reader_has_started():
 def test_the_solutions_pass_from_any_folder():
     command = [sys.executable, PROJECT / "exercises" / "check.py", "--solutions"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "11 of 11 right in solutions.py" in done.stdout
+    assert "14 of 14 right in solutions.py" in done.stdout
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -321,14 +371,14 @@ def test_one_unfinished_exercise_fails_the_whole_check_but_not_the_others(run):
     bodies = {**ANSWERS, "pad_batch": " raise NotImplementedError"}
     source = "".join(source_of(name, body) for name, body in bodies.items())
     code, output = run(source)
-    assert code == 1 and "10 of 11 right" in output
+    assert code == 1 and "13 of 14 right" in output
     assert run(source, "dpo_loss", "perplexity")[0] == 0
 
 
 def test_an_exercise_that_the_file_lacks_is_wrong(run):
     *others, _ = (source_of(name, body) for name, body in ANSWERS.items())
     code, output = run("".join(others))
-    assert code == 1 and "10 of 11 right" in output and "has no function bullet_reward" in output
+    assert code == 1 and "13 of 14 right" in output and "has no function episode_labels" in output
 
 
 def test_an_unknown_name_gets_the_list_of_exercises(capsys):
@@ -387,6 +437,7 @@ def test_an_unusual_mistake_gets_the_steps_and_no_guess(run):
         ("perplexity", " return '2'", "line 4: the result is a str, not a number"),
         ("make_labels", " return prompt, reply, 1", "line 4: the result has length 3, not 2"),
         ("make_labels", " return torch.ones(5), 1", "a tensor of shape [5], not a list"),
+        ("best_replies", " return [groups[0][1]]", "line 4: the result[0] is ('4', 1), not '4'"),
         ("pad_batch", " return rows", "line 4: the result is a list, not a dict"),
         ("pad_batch", " return {}", "line 4: the result has no 'input_ids'"),
         ("pad_batch", ANSWERS["pad_batch"].replace("=ids", "=ids * 1.0"), "not integers"),
@@ -503,3 +554,21 @@ def test_the_bullet_reward_loads_as_a_reward_and_pays_only_for_a_list(monkeypatc
     hacks = ["", "- \n- \n- ", "- a\n- A\n- a ", "- a\n- b", "- a\n- b\n- c\nd", "a\nb\nc"]
     record = Record(ask("Name three letters."), "")
     assert reward.of_each(record, lists + hacks) == [1.0] * len(lists) + [0.0] * len(hacks)
+
+
+def test_the_best_replies_are_the_projects():
+    for (groups,) in CASES["best_replies"]:
+        expected = []
+        for texts, rewards in (zip(*group, strict=True) for group in groups):
+            examples = [reply_example([0], list(text.encode())) for text in texts]
+            group = Group(examples, rewards, "", texts, [], 0.0)
+            if not group.is_equal:
+                expected.append(texts[examples.index(rejection_train.best_example(group))])
+        assert solutions.best_replies(groups) == expected
+
+
+def test_the_distillation_loss_is_the_projects():
+    logits = torch.randn(2, 1, 3, 8, generator=torch.Generator().manual_seed(0))
+    expected = distill_train.reverse_kl(*logits[:, 0, 1:].log_softmax(dim=-1)).mean()
+    found = solutions.distillation_loss(*logits, torch.tensor([[-100, 5, 0]]))
+    torch.testing.assert_close(found, expected)
