@@ -1,17 +1,32 @@
-"""The KL divergence has two directions, and is averaged over every token of the student's reply."""
+"""A student learns from its teacher's text, or from its probabilities through a KL divergence."""
 
 import math
+from pathlib import Path
 
 import pytest
 import torch
-from conftest import flat_gradient, load, load_plainly
+from conftest import flat_gradient, load, load_plainly, save_tiny, small_tokenizer, write_jsonl
 
 from data_loader import make_batch, reply_example
-from distill_train import Lesson, batch_loss, forward_kl, reverse_kl
+from distill_train import Lesson, batch_loss, forward_kl, reverse_kl, train_distill
+from generate import answer
+from sft_train import train_sft
 from utils import compute_logits
 
 END = 0  # the id of the end token, and of padding
 REPLIES = [([5, 6, 7], [8, 9, END]), ([5, 6], [11, END]), ([12], [13, 14, 15, 16])]
+
+
+def test_from_text_a_student_with_any_tokenizer_inherits_even_the_teachers_mistake(tiny):
+    taught = {"Is a list mutable?": "Yes.", "Name a sorting method.": "A mutex."}
+    rows = [{"instruction": question, "response": reply} for question, reply in taught.items()]
+    options = {"max_steps": 60, "learning_rate": 5e-3, "val_fraction": 0}
+    train_sft(write_jsonl(Path("worked.jsonl"), rows), "teacher", model=tiny, **options)
+
+    questions = write_jsonl(Path("questions.jsonl"), [{"instruction": each} for each in taught])
+    student = save_tiny(Path("untrained"), tokenizer=small_tokenizer(vocab_size=300))
+    train_distill("teacher", questions, "student", model=student, **options)
+    assert answer(list(taught), "student", unconstrained=True) == ["Yes.", "A mutex."]
 
 
 def log_of(*probabilities):
@@ -24,6 +39,11 @@ def test_each_direction_weighs_the_log_ratio_by_its_own_first_distribution():
     forward = 0.9 * math.log(0.9 / 0.5) + 0.1 * math.log(0.1 / 0.5)
     assert reverse_kl(student, teacher).item() == pytest.approx(reverse)
     assert forward_kl(student, teacher).item() == pytest.approx(forward)
+
+
+def test_forward_kl_from_a_teacher_that_is_sure_is_sfts_loss():
+    student, sure = log_of(0.2, 0.5, 0.3), log_of(1e-12, 1e-12, 1.0)
+    assert forward_kl(student, sure).item() == pytest.approx(-math.log(0.3))
 
 
 def test_reverse_kl_prefers_one_good_token_and_forward_kl_prefers_to_cover_both():
