@@ -10,7 +10,6 @@ tokenizer, its template, its system prompt and its stop tokens too.
 import json
 from contextlib import closing
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
 from support.checkpoint.opening import latest_checkpoint, open_checkpoint
@@ -26,7 +25,7 @@ from support.lm.devices import CPU
 from support.lm.hub import full_name
 from support.lm.models import Model, load_config, load_model
 from support.outputs import check_outputs, writing
-from support.settings import DPO_DIR, PRETRAIN_DIR, SFT_DIR, OutputSettings
+from support.settings import DPO_DIR, PRETRAIN_DIR, SFT_DIR, OutputSettings, require
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,8 +56,7 @@ def _write_gguf(path: Path, model: Model, vocabulary: Vocabulary, chat_template:
 
 
 def main(settings: ExportSettings) -> None:
-    if not find_spec("gguf"):
-        raise UserError("Exporting needs the gguf package. Run: pip install gguf")
+    require("Exporting", "gguf")
     name = settings.model or latest_checkpoint(SFT_DIR, DPO_DIR, PRETRAIN_DIR)
     short_name = Path(full_name(name)).name
     output = settings.output or Path("exports", short_name, f"{short_name}.gguf")

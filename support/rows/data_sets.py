@@ -29,8 +29,9 @@ from support.errors import RowError, UserError, first_line
 from support.outputs import writing
 from support.rows import files
 from support.rows.fields import Binary, Numeral, Unreadable
-from support.rows.files import Row, Rows, check_data_file, check_size, need_package, unreadable
+from support.rows.files import Row, Rows, check_data_file, check_size, unreadable
 from support.rows.json_rows import held_row, parsed
+from support.settings import require
 
 _BYTES_A_VALUE = 8  # at the least, once it is a Python object
 _NARROW_FLOATS = {"halffloat": numpy.float16, "float": numpy.float32}
@@ -49,7 +50,7 @@ def parquet_rows(path: Path) -> Rows:
 def _open_parquet(path: Path) -> tuple[Any, int]:
     """The file, once it is known to unpack within the limit, and how many rows to take at once."""
     check_data_file(path)
-    need_package(path, "pyarrow")
+    require(f"Reading {path}", "pyarrow")
     import pyarrow.parquet
 
     try:
@@ -175,7 +176,7 @@ def data_set_rows(name: Path, config: str | None, split: str, read_text: TextRea
             f"{name} does not exist. Check the path. For a data set of that name on the hub, run: "
             "pip install datasets"
         )
-    need_package(name, "datasets")
+    require(f"Reading {name}", "datasets")
     import datasets
 
     if int(datasets.__version__.partition(".")[0]) < 4:

@@ -6,7 +6,6 @@ import re
 import zlib
 from collections import Counter, deque
 from collections.abc import Iterator
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -43,11 +42,6 @@ def repeated_key(keys: list[str]) -> RowError:
 def file_type(path: Path) -> str:
     """The extension in lower case, without any .gz behind it."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
-
-
-def need_package(path: Path, package: str) -> None:
-    if not find_spec(package):
-        raise UserError(f"Reading {path} needs the {package} package. Run: pip install {package}")
 
 
 def check_size(path: Path, size: int) -> None:

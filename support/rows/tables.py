@@ -28,11 +28,11 @@ from support.rows.files import (
     check_data_file,
     check_size,
     file_type,
-    need_package,
     unreadable,
 )
 from support.rows.names import plain_key, recognised
 from support.rows.number_formats import general, shown_number, shown_text
+from support.settings import require
 
 TITLE_LINES = 20  # how far down a header is looked for
 
@@ -164,7 +164,7 @@ class Workbook:
 
     def __init__(self, path: Path) -> None:
         check_data_file(path)
-        need_package(path, "openpyxl")
+        require(f"Reading {path}", "openpyxl")
         from openpyxl.reader.excel import ExcelReader
 
         self.path, content = path, io.BytesIO(path.read_bytes())  # so that no file stays open

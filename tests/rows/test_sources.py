@@ -101,7 +101,7 @@ def test_a_damaged_file_or_a_bad_row_in_it_is_named(name):
 @pytest.mark.parametrize(("name", "package"), [("d.parquet", "pyarrow"), ("d.xlsx", "openpyxl")])
 def test_a_missing_extra_gets_the_command_that_installs_it(name, package, monkeypatch):
     Path(name).write_bytes(b"PK")
-    monkeypatch.setattr("support.rows.files.find_spec", lambda _: None)
+    monkeypatch.setattr("support.settings.find_spec", lambda _: None)
     with pytest.raises(UserError, match=f"pip install {package}"):
         read_data_file(name)
 
