@@ -437,8 +437,6 @@ class RowReader:
         row, columns = self.row, self.columns
         if not (columns.chosen or columns.rejected or any(map(side_named, row))):
             return None
-        if "chosen" in row and "rejected" in row and not self._claimed:
-            return "chosen", "rejected"
         chosen, rejected = (
             given or self._find((*usual, *(key for key in row if side_named(key) == side)))
             for side, given, usual in (

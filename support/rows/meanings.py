@@ -113,8 +113,6 @@ class Leftovers:
         self.notes: list[str] = []
 
     def without_ignored(self, fields: Row, within: str = "") -> Row:
-        if not self.ignored:
-            return fields
         self.unused += [within + key for key in fields if key in self.ignored]
         return {key: value for key, value in fields.items() if key not in self.ignored}
 

@@ -210,8 +210,7 @@ def _read_message(item: Any, name: str, rest: Leftovers, within: str) -> list[_M
             "Use system, user, assistant or tool"
         )
     message, content = _Message(role), fields.get(what)
-    if len(fields) > 2 or not (who and what):
-        _read_other_keys(message, fields, [who, what], name, rest, within)
+    _read_other_keys(message, fields, [who, what], name, rest, within)
 
     results: list[_Message] = []
     if message.role == "call":
