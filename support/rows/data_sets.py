@@ -159,9 +159,8 @@ def _number(value: float, kind: str) -> float | None:
 def is_data_set(folder: Path) -> bool:
     """Whether `datasets` saved the folder, or a data set card says which files make each split."""
     card = folder / "README.md"
-    if card.is_file() and card.stat().st_size < files.MAX_ROW_CHARS:
-        return b"\nconfigs:" in card.read_bytes() or _was_saved(folder)
-    return _was_saved(folder)
+    has_card = card.is_file() and card.stat().st_size < files.MAX_ROW_CHARS
+    return _was_saved(folder) or (has_card and b"\nconfigs:" in card.read_bytes())
 
 
 def _was_saved(folder: Path) -> bool:

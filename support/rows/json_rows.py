@@ -55,33 +55,27 @@ def parsed(text: str) -> Any:
         value = _DECODER.decode(text)
     except (ValueError, RecursionError):
         return None
-    return None if isinstance(_checked({"": value}, 0), RowError) else value
+    return None if isinstance(_checked({"": value}), RowError) else value
 
 
 def held_row(value: Any) -> Row | RowError:
     """A row that did not come with a text of its own to measure."""
-    row = _checked(value, 0)
+    row = _checked(value)
     if isinstance(row, dict) and len(json.dumps(row, ensure_ascii=False)) > MAX_ROW_CHARS:
         return RowError(TOO_LONG)
     return row
 
 
-def _checked(value: Any, size: int) -> Row | RowError:
-    if size > MAX_ROW_CHARS:
-        return RowError(TOO_LONG)
+def _checked(value: Any) -> Row | RowError:
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        inside: list[Any] = []
-        nests = False
-        for item in level:
-            if isinstance(item, _Faulty):
-                return item.fault
-            if isinstance(item, (dict, list)):
-                nests = True
-                inside += item.values() if isinstance(item, dict) else item
-        if not nests:
+        if not (nests := [item for item in level if isinstance(item, (dict, list))]):
             break
-        level = inside
+        level = []
+        for nest in nests:
+            if isinstance(nest, _Faulty):
+                return nest.fault
+            level += nest.values() if isinstance(nest, dict) else nest
     else:
         return RowError(TOO_DEEP)
     if not isinstance(value, dict):
@@ -237,7 +231,7 @@ def _line_rows(text: TextFile) -> Rows:
             yield number, RowError(TOO_LONG)
         elif line := line.lstrip("\ufeff").strip():  # files joined with `cat` keep their marks
             try:
-                yield number, _checked(_DECODER.decode(line), len(line))
+                yield number, _checked(_DECODER.decode(line))
             except (ValueError, RecursionError) as error:
                 yield number, RowError(_fault(error))
 
@@ -249,7 +243,7 @@ def _document_rows(text: TextFile) -> Rows:
     try:
         while first := cursor.next_character():
             for line, value, size in cursor.items() if first == "[" else [cursor.value()]:
-                yield line, _checked(value, size)
+                yield line, RowError(TOO_LONG) if size > MAX_ROW_CHARS else _checked(value)
     except UserError:
         raise
     except (ValueError, RecursionError) as error:

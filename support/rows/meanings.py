@@ -125,14 +125,12 @@ class Leftovers:
             kind = "choices" if key == "a" and {"b", "c"} <= fields.keys() else _kind(key)
             if key in ("file_name", "filename") and _MEDIA_FILE.search(str(value)):
                 kind = "media"
-            if kind and not is_blank(value):
-                learns = _obeyed(kind, key, readable(value), within)
-                if learns is not None:
-                    found[key] = learns
-                    continue
-            elif kind:
+            if kind and is_blank(value):
                 continue  # an empty cell says nothing
-            self.unused.append(within + key)
+            if kind and (learns := _obeyed(kind, key, readable(value), within)) is not None:
+                found[key] = learns
+            else:
+                self.unused.append(within + key)
         return found
 
 

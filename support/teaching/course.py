@@ -174,11 +174,9 @@ def _with_usable(
             return "not among the student's labels"
         if wants_json and not is_json(as_compared(text)):
             return "not JSON"
-        return (
-            "failed by --reward"
-            if id(row) in to_check and reward and reward(row, text) <= 0
-            else ""
-        )
+        if id(row) in to_check and reward and reward(row, text) <= 0:
+            return "failed by --reward"
+        return ""
 
     answered, faults = {}, Counter[str]()
     for row, reply in zip(rows, replies, strict=True):
