@@ -167,12 +167,12 @@ def _value(setting: Field[Any], words: list[Any]) -> Any:
         with suppress(ValueError, TypeError):  # the check says what is wrong with it
             values = list(map(number, values))
     if _takes_several(kinds):
-        return as_declared(setting.name, values, setting.type)
+        return values
     if Path in kinds and len(values) > 1:  # to keep the last could drop a file's rows unnoticed
         raise UserError(
             f"{flag(setting.name)} takes one name. Give it once, with one file or folder."
         )
-    return as_declared(setting.name, values[-1], setting.type)
+    return values[-1]
 
 
 def _kinds(declared: Any) -> list[Any]:
@@ -225,15 +225,10 @@ def _add_flag(section: Any, setting: Field[Any], note: str) -> None:
     choices = ",".join(kind for kind in kinds if isinstance(kind, str))
     metavar = next((_METAVARS[kind] for kind in kinds if kind in _METAVARS), f"{{{choices}}}")
     if setting.type is bool:
-        add(flag(name), action="append_const", const=True)
+        switch = partial(add, action="append_const", dest=name)
+        switch(flag(name), const=True)
         # Only a switch that a config file has turned on needs this form.
-        add(
-            flag(f"no_{name}"),
-            action="append_const",
-            const=False,
-            dest=name,
-            help=argparse.SUPPRESS,
-        )
+        switch(flag(f"no_{name}"), const=False, help=argparse.SUPPRESS)
     elif setting.kw_only:
         add(flag(name), action="extend", nargs="*" if _takes_several(kinds) else 1, metavar=metavar)
     else:
