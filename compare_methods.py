@@ -7,7 +7,6 @@ The one idea: any method can buy reward by moving further from the reference. So
 one gets for its KL, and what it costs in time.
 """
 
-import json
 import math
 import time
 from collections.abc import Sequence
@@ -31,7 +30,7 @@ from support.evaluation.experiments import plot_methods
 from support.evaluation.metrics import Estimate, by_prompt, estimate, mean_of
 from support.lm.devices import Machine, set_up_machine
 from support.lm.models import Model, load_model
-from support.outputs import check_outputs, writing
+from support.outputs import check_outputs, write_results
 from support.reward.loading import load_reward, with_scorable_rows
 from support.reward.scorer import Scorer, cut_off_last
 from support.rows.records import fair_draw
@@ -213,10 +212,8 @@ def _publish(
     ]
     show_table(["", "reward", "KL", "stops", "seconds to train", "to answer"], rows)
     say("For best-of-n, the KL is an upper bound.")
-    text = json.dumps({"format_version": 1, "reward": reward, "models": results}, indent=1)
-    with writing(files, overwrite) as (numbers, plot):
-        numbers.write_text(text + "\n", encoding="utf-8")
-        plot_methods(results, reward).savefig(plot, format="png")
+    numbers = {"format_version": 1, "reward": reward, "models": results}
+    write_results(files, numbers, plot_methods(results, reward), overwrite)
     say(f"Saved results.json and reward_vs_kl.png in {files[0].parent}.")
 
 

@@ -9,7 +9,6 @@ The one idea (Hoffmann et al., 2022): L = E + A / N^alpha + B / D^beta. E is wha
 predict, the second term is the price of being small, and the third of having read little.
 """
 
-import json
 import math
 from dataclasses import asdict, dataclass, field, fields, replace
 from itertools import product
@@ -25,7 +24,7 @@ from support.cli import run_script
 from support.console import say, show_table, silenced, warn
 from support.errors import UserError
 from support.evaluation.experiments import plot_scaling, read_summary
-from support.outputs import check_outputs, writing
+from support.outputs import check_outputs, write_results
 from support.pretraining.corpus import prepare_text
 from support.settings import DataSettings, MachineSettings, OutputSettings, TwoOrMore
 
@@ -191,9 +190,7 @@ def main(settings: ScalingSettings) -> dict[str, Any]:
 
     results = {"format_version": FORMAT_VERSION, "law": asdict(law), "predicted_loss": predicted}
     results |= {"grid": [point._asdict() for point in points], "larger": larger._asdict()}
-    with writing(files, settings.overwrite) as (numbers, plot):
-        numbers.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
-        plot_scaling(law, points, larger).savefig(plot, format="png")
+    write_results(files, results, plot_scaling(law, points, larger), settings.overwrite)
     say(f"Wrote {files[1]} and {files[0].name}.")
     return results
 

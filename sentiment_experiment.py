@@ -8,7 +8,6 @@ two continuations scored higher. So we can measure how much reward each beta buy
 the reference it has to go for it.
 """
 
-import json
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
@@ -28,7 +27,7 @@ from support.evaluation.metrics import by_prompt, estimate, mean_of
 from support.lm.devices import Machine, set_up_machine
 from support.lm.models import Model, load_model
 from support.lm.templates import Template
-from support.outputs import check_outputs, writing
+from support.outputs import check_outputs, write_results, writing
 from support.reward.learned import SentimentJudge
 from support.rows.files import read_text
 from support.rows.pair_files import write_pairs
@@ -156,10 +155,8 @@ def main(settings: SentimentSettings) -> None:
         for name, each in results.items()
     ]
     show_table(["", "P(positive)", "KL", "A sample"], rows, lines=True)
-    text = json.dumps({"format_version": 1, "models": results}, indent=1)
-    with writing(files, settings.overwrite) as (numbers, plot):
-        numbers.write_text(text + "\n", encoding="utf-8")
-        plot_frontier(results).savefig(plot, format="png")
+    numbers = {"format_version": 1, "models": results}
+    write_results(files, numbers, plot_frontier(results), settings.overwrite)
     say(f"Saved results.json and reward_vs_kl.png in {folder}.")
 
 

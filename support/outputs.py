@@ -11,6 +11,7 @@ their folder lists. For a model's folder, its run.json is that list.
 import errno
 import filecmp
 import hashlib
+import json
 import os
 import re
 import shutil
@@ -20,6 +21,7 @@ import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from support.console import say
 from support.errors import UserError, first_line, is_out_of_memory
@@ -111,6 +113,13 @@ def writing(paths: Sequence[Path], overwrite: bool) -> Iterator[list[Path]]:
     finally:
         for draft in drafts.values():
             delete(draft)
+
+
+def write_results(files: Sequence[Path], results: object, figure: Any, overwrite: bool) -> None:
+    """An experiment's two files: its numbers as JSON, and its plot."""
+    with writing(files, overwrite) as (numbers, plot):
+        numbers.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+        figure.savefig(plot, format="png")
 
 
 def deliver(drafts: Mapping[Path, Path], overwrite: bool) -> None:
