@@ -17,6 +17,36 @@ from transformers import (
 )
 
 from sql_reward import same_result
+from support.lm.tool_turns import in_short_form
+from support.reward.tools import load_tools
+from support.settings import ToolSettings
+from tool_use.cars_tools import query
+from tool_use.reward import says_the_answer
+
+# Our short form for tools, so that TRL gives the model the very tokens that it was trained on.
+SHORT_FORM = (
+    "{% for m in messages %}<|im_start|>"
+    "{{ 'user\\n<result>' if m.role == 'tool' else m.role + '\\n' }}{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}"
+    "<call>{{ c.function.name }} {{ c.function.arguments | tojson }}"
+    "{% endfor %}{{ '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+SHORT_CALL = {"name": "{name}", "arguments": "{content}"}
+SHORT_REPLY = {
+    "defaults": {"role": "assistant"},
+    "start_anchor": "<|im_start|>assistant\n",
+    "fields": {
+        "tool_calls": {
+            "open_pattern": r"<call>(?P<name>\w+) ",
+            "close": "<|im_end|>",
+            "repeats": True,
+            "content": "json",
+            "transform": {"type": "function", "function": SHORT_CALL},
+        },
+        "content": {"close": "<|im_end|>", "content": "text"},
+    },
+}
 
 
 @dataclass
@@ -40,6 +70,8 @@ class Settings:
     group_size: int = 8
     max_new_tokens: int = 64
     teacher: str = ""
+    tools: Path | None = None
+    """The tool of the cars task, for GRPO."""
 
 
 class TimedDPOTrainer(trl.DPOTrainer):
@@ -71,6 +103,11 @@ def rule(completions: list[str], answer: list[str], **_: Any) -> list[float]:
     return list(map(same_result, completions, map(json.loads, answer)))
 
 
+def rule_with_tools(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
+    replies = (turns[-1].get("content") or "" for turns in completions)
+    return list(map(says_the_answer, replies, map(json.loads, answer)))
+
+
 def main(settings: Settings) -> None:
     if settings.allocator:
         from support.fast.allocator import keep_freed_memory
@@ -89,6 +126,7 @@ def main(settings: Settings) -> None:
         "weight_decay": 0.01,
         "save_strategy": "no",
         "report_to": "none",
+        "logging_steps": 1,
     }
     rows = [json.loads(line) for line in settings.data.read_bytes().splitlines()]
     tokenizer = AutoTokenizer.from_pretrained(settings.model)
@@ -103,6 +141,11 @@ def main(settings: Settings) -> None:
 
     if settings.method == "grpo":  # a column has one type, and the answers mix text and numbers
         rows = [row | {"answer": json.dumps(row["answer"])} for row in rows]
+    if tools := load_tools(ToolSettings(tools=settings.tools)):
+        tokenizer.chat_template, tokenizer.response_template = SHORT_FORM, SHORT_REPLY
+        options["max_tool_calling_iterations"] = tools.max_turns - 1
+        for row in rows:
+            row["prompt"] = [turn.message() for turn in in_short_form(tools.opening(row["prompt"]))]
 
     shared = {"train_dataset": Dataset.from_list(rows), "processing_class": tokenizer}
     if settings.method == "sft":
@@ -118,9 +161,9 @@ def main(settings: Settings) -> None:
             "num_generations": settings.group_size,
             "max_completion_length": settings.max_new_tokens,
         }
-        trainer = trl.GRPOTrainer(
-            load(settings), rule, trl.GRPOConfig(**options, **sizes), **shared
-        )
+        config, shared["tools"] = trl.GRPOConfig(**options, **sizes), tools and [query]
+        reward = rule_with_tools if tools else rule
+        trainer = trl.GRPOTrainer(load(settings), reward, config, **shared)
     elif settings.method == "distill":
         del options["max_length"]
         config = trl.DistillationConfig(max_completion_length=settings.max_new_tokens, **options)
@@ -136,6 +179,8 @@ def main(settings: Settings) -> None:
     start = time.perf_counter() - getattr(trainer, "reference_seconds", 0.0)
     trainer.train()
     line = {"step": trainer.state.global_step, "seconds": time.perf_counter() - start}
+    logged = [each["reward"] for each in trainer.state.log_history if "reward" in each]
+    line |= {"reward": sum(logged) / len(logged)} if logged else {}
     trainer.save_model()
     (settings.output_dir / "metrics.jsonl").write_text(json.dumps(line) + "\n", encoding="utf-8")
 

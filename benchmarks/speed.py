@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal, get_args
 
 import torch
@@ -28,7 +29,7 @@ from support.rows.records import Record, prompt_text
 from support.settings import GPT2, Checked, MachineSettings, Precision
 from utils import load_tokenizer
 
-Part = Literal["sft", "dpo", "reward", "grpo", "distill", "long", "generation", "start-up"]
+Part = Literal["sft", "dpo", "reward", "grpo", "tools", "distill", "long", "generation", "start-up"]
 
 OURS, TUNED = "ours", "TRL, tuned"  # both with our allocator settings
 OURS_PLAIN, TUNED_PLAIN = "ours, allocator left alone", "TRL, tuned, allocator left alone"
@@ -36,6 +37,7 @@ DEFAULTS = "TRL, defaults"
 LONG_ROWS, TEST_ROWS = 32, 110
 _GRPO_BATCH = 4  # prompts in a step. Each gets 8 replies of up to 64 tokens.
 _SQL_REWARD, _SQL_ROWS = "sql_reward.py:same_result", Path("sql/practice.jsonl")
+_CARS_REWARD, _CARS_ROWS = "tool_use/reward.py:says_the_answer", Path("cars/practice.jsonl")
 _RATES = {"sft": 1e-4, "dpo": 1e-5, "reward": 1e-4, "grpo": 1e-5, "distill": 1e-5}
 _STUDENT, _TEACHER = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 
@@ -52,6 +54,8 @@ class Settings(Checked):
     """The model that every run starts from."""
     sql_model: Path = Path("reports/practice/sft")
     """The model that GRPO starts from. practice.py makes it, and the task in sql/."""
+    tools_model: Path = Path("reports/tools/sft")
+    """The model that GRPO with a tool starts from. python -m tool_use.cars makes it."""
     grpo_steps: PositiveInt = 6
     """Steps of GRPO."""
     distill_steps: PositiveInt = 3
@@ -105,7 +109,10 @@ class Benchmark:
         if method == "grpo":
             model, batch_size = str(self.settings.sql_model), _GRPO_BATCH
         model = _STUDENT if method == "distill" else model
+        if has_tools := data.stem == "tools":
+            model, max_length = str(self.settings.tools_model), 512
         flags: list[object] = [
+            *(("--tools", "tool_use/cars_tools.py", "--max-new-tokens", 192) if has_tools else ()),
             *(("--teacher", _TEACHER, "--max-new-tokens", 64) if method == "distill" else ()),
             *("--data", data, "--model", model, "--output-dir", output),
             *("--precision", self.precision, "--batch-size", batch_size),
@@ -113,14 +120,16 @@ class Benchmark:
             *("--learning-rate", _RATES[method]),
         ]
         if who in (OURS, OURS_PLAIN):
-            flags += ["--device", "cpu", "--val-fraction", 0, "--eval-every", 10**9]
-            flags += ["--epochs", 1, "--overwrite"]
-            flags += ["--check-prompts", 0] * (method in ("dpo", "grpo"))  # TRL sets none aside
-            flags += ["--reward", _SQL_REWARD, "--max-new-tokens", 64] * (method == "grpo")
+            flags += ["--device", "cpu", "--val-fraction", 0, "--epochs", 1, "--overwrite"]
+            if method == "grpo":  # so short a run would be mostly checks
+                flags += ["--check-prompts", 0, "--reward"]
+                flags += [_CARS_REWARD] if has_tools else [_SQL_REWARD, "--max-new-tokens", 64]
+            if method == "distill":
+                flags += ["--learn-from", "probabilities"]
+            elif not has_tools:
+                flags += ["--template", "none"]
+            flags += ["--eval-every", 10**9] * (method != "dpo")  # DPO checks itself, as for users
             env = {"THP_MEM_ALLOC_ENABLE": "0"} if who == OURS_PLAIN else {}
-            flags += (
-                ["--learn-from", "probabilities"] if method == "distill" else ["--template", "none"]
-            )
             cost = run(PRODUCTS, f"{method}_train.py", *flags, env=env)
             products = cost.products
         else:
@@ -129,8 +138,10 @@ class Benchmark:
             env = {"THP_MEM_ALLOC_ENABLE": "1"} if who == TUNED else {}
             cost = run("-m", "benchmarks.run_trl", "--method", method, *flags, env=env)
             products = 0.0  # not known: products.py sees only the kernels that our scripts use
-        last = read_metrics(output)[-1]
-        say(f"  {who}: {last['seconds']:.1f} s, {cost.gigabytes:.2f} GB", "dim")
+        last = (lines := read_metrics(output))[-1]
+        rewards = [line["reward"] for line in lines if "reward" in line]
+        earned = f", mean reward {fmean(rewards):.2f}" if rewards else ""
+        say(f"  {who}: {last['seconds']:.1f} s, {cost.gigabytes:.2f} GB{earned}", "dim")
         return last["seconds"], products, cost.seconds, cost.gigabytes, last["step"]
 
     def race(
@@ -201,6 +212,17 @@ class Benchmark:
             for record in records[: self.settings.grpo_steps * _GRPO_BATCH]
         )
         self.race("grpo", self.write("grpo", rows), side_repeats=0)
+
+    def tools(self) -> None:
+        """GRPO on the cars task. Each side samples its own episodes, and calls the same tool."""
+        if not (self.settings.tools_model.is_dir() and _CARS_ROWS.is_file()):
+            raise UserError("This part needs the cars task. Run python -m tool_use.cars first.")
+        records = read_data_file(_CARS_ROWS, needs_reply=False).records
+        rows = (
+            {"prompt": prompt_text(record.prompt), "answer": record.answer}
+            for record in records[: self.settings.grpo_steps * _GRPO_BATCH]
+        )
+        self.race("grpo", self.write("tools", rows), side_repeats=0)
 
     def distill(self) -> None:
         """By reverse KL, on the questions of --data. Each side samples its own replies."""

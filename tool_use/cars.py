@@ -86,7 +86,7 @@ def draw_problem(database: sqlite3.Connection, draws: random.Random, place: int)
     kind, (column, operator) = KINDS[place % 3], draws.choice(list(LIKE_A_CAR))
     others = [each for each in COLUMNS if each != column]
     conditions = draws.choice([1, 2, 2] if kind == "one call" else [0, 1, 1])
-    cars, where = draw_cars(draws, draws.sample(others, conditions), "wide")
+    cars, where = draw_cars(draws, draws.sample(others, conditions), "usual")
     calls, joint = [], " " if cars.endswith("cars") else " and "
     if kind == "two calls":
         plate = query(f"SELECT plate FROM cars WHERE rowid = {draws.randint(1, CARS)}")
@@ -99,7 +99,7 @@ def draw_problem(database: sqlite3.Connection, draws: random.Random, place: int)
     where += tuple(Condition(column, operator, database.execute(c).fetchone()[0]) for c in calls)
 
     if (wanted := draws.choice([*TOTALS, *EXTREMES])) in TOTALS:
-        question, reply = draw_wording(draws, (wanted, ""), "wide").format(cars), TOTALS[wanted]
+        question, reply = draw_wording(draws, (wanted, ""), "usual").format(cars), TOTALS[wanted]
         last = Query(wanted, where, "", 0)
     else:
         question = f"Which is the {draws.choice(EXTREMES[wanted])} of the {cars}?"

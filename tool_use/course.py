@@ -16,7 +16,7 @@ from support.settings import Rewards
 
 _HERE = Path(__file__).resolve().parent
 FOLDER = _HERE.relative_to(Path.cwd()) if _HERE.is_relative_to(Path.cwd()) else _HERE
-ROWS = {"worked": 24, "validation": 60, "test": 300, "practice": 1200}
+ROWS = {"worked": 48, "validation": 60, "test": 300, "practice": 1200}
 
 
 @dataclass(frozen=True, kw_only=True)
