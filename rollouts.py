@@ -89,30 +89,32 @@ def roll_out(
             episode.ids.append(token)
             episode.labels.append(token)  # the model wrote it, so it is learned
             episode.reply_ids.append(token)
-            if token in stop_ids:
+            if tools and token in stop_ids:
                 room = sampling.max_new_tokens - len(episode.ids)
-                results = end_turn(episode, template, tools, room)
+                results = run_calls(episode, template, tools, room)
                 episode.ids += results
                 episode.labels += [IGNORE] * len(results)  # a tool wrote these
                 unread[row] += results  # the model reads them next, with its cache as it is
-                advance(not results)
+            advance(token in stop_ids and not unread[row])
     for episode, left in zip(episodes, unread, strict=True):
         read = len(episode.ids) - len(left)  # the limit may have fallen inside a result
         episode.ids, episode.labels = episode.ids[:read], episode.labels[:read]
         episode.reply = template.decode_reply(episode.reply_ids, episode.prompt)
+        episode.stops = template.has_stopped(episode.reply_ids)
     return episodes
 
 
-def end_turn(episode: Episode, template: Template, tools: Tools | None, room: int) -> list[int]:
-    """Runs the calls in the model's last turn, and returns the ids of their results."""
-    turn, calls = template.read_calls(episode.reply_ids, episode.prompt) if tools else (None, [])
-    episode.stops = not calls
-    turns_taken = 1 + sum(each.role == "assistant" for each in episode.turns)
-    if not (tools and turn and calls) or turns_taken == tools.max_turns:
+def run_calls(episode: Episode, template: Template, tools: Tools, room: int) -> list[int]:
+    """Runs any calls in the model's last turn, and returns the ids of their results."""
+    turn, calls = template.read_calls(episode.reply_ids, episode.prompt)
+    if not calls:  # that turn is its reply
         return []
-    results = [tools.run(call, template, room) for call in calls]  # an error is a result too
-    episode.turns += [turn, *results]
+    episode.turns.append(turn)
     episode.reply_ids = []
+    if sum(each.role == "assistant" for each in episode.turns) == tools.max_turns:
+        return []  # it has no turn left for a reply
+    results = [tools.run(call, template, room) for call in calls]  # an error is a result too
+    episode.turns += results
     return template.encode_results(results)
 
 

@@ -88,7 +88,7 @@ def test_sampling_and_training_give_the_same_log_probabilities_across_turns(kind
     sampled = [[] for _ in prompts]
     episodes = roll_out(model, template, prompts, sampling, 0, tools, log_probs=sampled)
 
-    assert max(len(episode.turns) for episode in episodes) == 4
+    assert max(len(episode.turns) for episode in episodes) == 5
     for episode, own in zip(episodes, sampled, strict=True):
         batch = make_batch([episode.example])
         trained = compute_token_log_probs(model, **batch)[batch["labels"] != IGNORE]
@@ -109,6 +109,6 @@ def test_an_episode_that_runs_out_of_turns_ranks_as_one_that_was_cut_off(tiny, t
     model, template = load(tiny)
     row, _, in_time = replayed(model, template, tools, adding(1, 2, 3))
     *_, too_slow = replayed(model, template, tools, adding(1, 2, 2, 1))
-    assert (in_time.stops, too_slow.stops, len(too_slow.turns)) == (True, False, 4)
+    assert (in_time.stops, too_slow.stops, len(too_slow.turns)) == (True, False, 5)
     anything = load_reward(lambda reply: 1.0, REWARDS)
     assert rewards_of([in_time, too_slow], [row, row], anything, is_group=True)["reward"] == [1, 0]

@@ -142,17 +142,17 @@ def test_a_lone_prompt_gets_the_template_and_a_completion_row_does_if_asked(trai
 
 def test_an_interrupted_file_goes_on_to_the_answers_of_a_straight_run(lively, facts, monkeypatch):
     monkeypatch.setattr(generate, "_ROWS_AT_A_TIME", 3)
-    flags, stream, batches = {"data": facts, "temperature": 1.0}, generate.stream_tokens, []
+    flags, stream, batches = {"data": facts, "temperature": 1.0}, generate.roll_out, []
 
-    def interrupted_in_the_third_batch(model, prompts, *rest, **options):
+    def interrupted_in_the_third_batch(model, template, prompts, *rest, **options):
         batches.append(len(prompts))
         if len(batches) == 3:
             raise KeyboardInterrupt
-        return stream(model, prompts, *rest, **options)
+        return stream(model, template, prompts, *rest, **options)
 
     run(lively, **flags, max_new_tokens=5)
     straight = Path("answers.jsonl").read_bytes()
-    monkeypatch.setattr(generate, "stream_tokens", interrupted_in_the_third_batch)
+    monkeypatch.setattr(generate, "roll_out", interrupted_in_the_third_batch)
     with pytest.raises(KeyboardInterrupt):
         run(lively, **flags, max_new_tokens=5)
     [draft] = Path().glob("*.partial")

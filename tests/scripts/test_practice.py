@@ -42,7 +42,7 @@ def reply(template, text, stops=True):
 def test_every_method_starts_from_one_sft_model_and_is_scored_on_the_same_rows(
     settings, monkeypatch
 ):
-    def write_replies(model, template, prompts, sampling):
+    def write_replies(model, template, prompts, sampling, tools):
         right = next(counts)
         return [reply(template, "x" if n < right else "xx", n != 0) for n in range(len(prompts))]
 
@@ -68,7 +68,7 @@ def test_every_method_starts_from_one_sft_model_and_is_scored_on_the_same_rows(
 
 
 def test_under_a_sum_of_rewards_the_one_that_checks_the_answer_decides(settings, monkeypatch):
-    def write_replies(model, template, prompts, sampling):
+    def write_replies(model, template, prompts, sampling, tools):
         return [reply(template, f"It is {min(n, 4)}.") for n in range(len(prompts))]
 
     monkeypatch.setattr(practice, "write_replies", write_replies)

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from itertools import product
 from pathlib import Path
 from unittest.mock import MagicMock, patch
 
@@ -35,12 +36,11 @@ def test_rewards_and_exact_match_get_the_answer_beside_a_worked_reply(tiny, monk
     assert load_reward("exact-match", REWARDS).of_each(record, ["7", record.reply]) == [1, 0]
 
     template = load(tiny)[1]
-    for module in ("utils", "evaluate"):
-        monkeypatch.setattr(
-            f"{module}.generate_tokens",
-            lambda _, prompts, *__, **___: [template.encode_reply("7")] * len(prompts),
-        )
-    run = MagicMock(template=template)
+    monkeypatch.setattr(
+        "rollouts.stream_tokens",
+        lambda _, prompts, *__, **___: product(range(len(prompts)), template.encode_reply("7")),
+    )
+    run = MagicMock(template=template, tools=None)
     assert greedy_metrics([record], None, 4, run)["exact_match"] == 1
     summary = evaluate_models(file_of(WORKED[6:8]), models=[tiny], reward="exact-match")
     [figures] = (model["figures"] for model in summary["models"].values())
