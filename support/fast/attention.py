@@ -37,7 +37,8 @@ class KeyValueCache:
 
     def fill(self, layer: int, key: Tensor, value: Tensor) -> None:
         """With the prompts, which are distinct and padded on the right."""
-        self._layers[layer] = [self._with_room(each.to(value.dtype)) for each in (key, value)]
+        dtype = torch.float32 if value.is_cpu else value.dtype  # as in causal_attention
+        self._layers[layer] = [self._with_room(each.to(dtype)) for each in (key, value)]
 
     def branch(self, parents: list[int]) -> list[int]:
         """Go on with a copy of each of these rows, and return where each copy lies.
@@ -59,28 +60,36 @@ class KeyValueCache:
         """Make a place in each row for one more token."""
         self.lengths = self.lengths + 1
         self._rows = torch.arange(len(self.lengths), device=self.lengths.device)
-        places = torch.arange(int(self.lengths.max()), device=self.lengths.device)
-        self._visible = (places < self.lengths[:, None])[:, None, None]
+        longest = int(self.lengths.max())
         for stored in self._layers.values():
-            if len(places) > stored[0].shape[2]:
+            if longest > stored[0].shape[2]:
                 stored[:] = map(self._with_room, stored)
+        places = torch.arange(stored[0].shape[2], device=self.lengths.device)
+        self._visible = (places < self.lengths[:, None])[:, None, None]
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """For that token. All are [rows, heads, 1, width]."""
         for stored, new in zip(self._layers[layer], (key, value), strict=True):
             stored[self._rows, :, self.lengths - 1] = new[:, :, 0].to(stored.dtype)
-        rows, _, _, time = self._visible.shape
-        keys, values = (each[:rows, :, :time] for each in self._layers[layer])
+        keys, values = (each[: len(query)] for each in self._layers[layer])
         # The heads that share a key go in as several queries of one head. CUDA's flash and
         # memory-efficient kernels would both refuse enable_gqa with a mask.
-        grouped = query.reshape(rows, key.shape[1], -1, query.shape[3])
-        mixed = F.scaled_dot_product_attention(grouped, keys, values, self._visible, scale=scale)
-        return mixed.reshape(query.shape)
+        grouped = query.reshape(len(query), key.shape[1], -1, query.shape[3])
+        if not query.is_cpu:
+            mixed = F.scaled_dot_product_attention(
+                grouped, keys, values, self._visible, scale=scale
+            )
+            return mixed.reshape(query.shape)
+        # For so few queries, two plain products over the whole table beat the CPU's fused kernel.
+        with torch.autocast("cpu", enabled=False):
+            scores = (grouped.float() * scale) @ keys.mT
+            mixed = scores.where(self._visible, -torch.inf).softmax(dim=-1) @ values
+        return mixed.reshape(query.shape).to(value.dtype)
 
     def _with_room(self, stored: Tensor) -> Tensor:
         """Spare rows are left unwritten, so on a CPU they take no memory until a row forks."""
         rows, (_, heads, time, width) = len(self.lengths), stored.shape
-        larger = stored.new_empty(self._max_rows, heads, time + max(24, time // 4), width)
+        larger = stored.new_empty(self._max_rows, heads, time + max(16, time // 8), width)
         larger[:rows, :, :time] = stored[:rows]
         larger[:rows, :, time:] = 0  # a mask would not hide a NaN
         return larger

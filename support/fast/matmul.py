@@ -10,11 +10,11 @@ a few rows, as in generation, that takes longer than the arithmetic. oneDNN lets
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 _MAX_PREPACKED = 500_000_000  # parameters. The copy takes 4 bytes for each, or 2 in bf16.
@@ -101,27 +101,33 @@ def suits_prepacking(model: Any, rows: int) -> bool:
     return dtype == torch.float32 and rows > 1  # one row alone is as fast without
 
 
-class Prepacked(_Redirect):
-    """Inside this context, linear layers use kept copies. No weight may change meanwhile."""
+class Prepacked:
+    """Inside this context, a model's linear layers use kept copies of their weights, which must
+    not change meanwhile. `_Redirect` would slow every other operation of a step down."""
 
-    def __init__(self, output_matrix: Tensor) -> None:
-        super().__init__()
+    def __init__(self, body: nn.Module, output_matrix: Tensor) -> None:
         self.dtype = output_matrix.dtype
-        self._head = torch.ops.mkldnn._reorder_linear_weight(output_matrix)
-        self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # a weight is kept, so its id stays
+        self._head = self._layer(output_matrix, None)
+        self._layers = {
+            each: self._layer(each.weight if type(each) is nn.Linear else each.weight.T, each.bias)
+            for each in cast(Any, body).modules()
+            if type(each) is nn.Linear or type(each).__name__ == "Conv1D"  # GPT-2's is transposed
+        }
+
+    def __enter__(self) -> None:
+        for layer, forward in self._layers.items():
+            vars(layer)["forward"] = forward
+
+    def __exit__(self, *_: object) -> None:
+        for layer in self._layers:
+            del vars(layer)["forward"]
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocab], in fp32, and up to a constant in each row."""
-        return self._product(hidden, self._head, None).float()
+        return self._head(hidden).float()
 
-    def _linear(
-        self, rows: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool
-    ) -> Tensor:
-        if id(weight) not in self._copies:
-            matrix = (weight.T if transposed else weight).to(self.dtype)
-            self._copies[id(weight)] = weight, torch.ops.mkldnn._reorder_linear_weight(matrix)
-        return self._product(rows, self._copies[id(weight)][1], bias)
-
-    def _product(self, rows: Tensor, copy: Tensor, bias: Tensor | None) -> Tensor:
-        bias = None if bias is None else bias.to(self.dtype)
-        return torch.ops.mkldnn._linear_pointwise(rows.to(self.dtype), copy, bias, "none", [], "")
+    def _layer(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        dtype, linear = self.dtype, torch.ops.mkldnn._linear_pointwise
+        copy = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype))
+        bias = None if bias is None else bias.to(dtype)
+        return lambda rows: linear(rows.to(dtype), copy, bias, "none", [], "")

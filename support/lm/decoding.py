@@ -27,8 +27,8 @@ from support.fast.packing import is_packed, pack, packed_hidden_states, without_
 from support.lm.constraints import Constraint
 
 MAX_ROWS = 128
-MAX_CACHED_TOKENS = 12_000  # for GPT-2 in fp32, 0.9 GB. A model with smaller keys gets as much.
-_GPT2_CACHE = 12 * 768 * 4  # bytes of keys for one token
+MAX_CACHED_TOKENS = 12_000  # or as many as fit in CACHE_BYTES, if that is more
+CACHE_BYTES = 1.6e9
 
 
 def context_length(config: Any) -> int:
@@ -128,7 +128,8 @@ def decoders(
     release_freed_memory(unless_within=20)  # such as the gradients of a training step
     packed, products = use_cache and is_packed(model), None
     if packed and prompts and suits_prepacking(model, len(prompts)):
-        products = Prepacked(centred(model.get_output_embeddings().weight))  # for all batches
+        head = centred(model.get_output_embeddings().weight)
+        products = Prepacked(without_peft(model).base_model, head)  # for all batches
     for batch in _batches_of_prompts(model, prompts, limits):
         read: Callable[..., Any] = partial(_Decoder, model, use_cache=use_cache)
         if packed:
@@ -141,11 +142,12 @@ def _batches_of_prompts(
 ) -> Iterator[list[int]]:
     """Indices of prompts of like length, as many at a time as keep the cache small."""
     max_rows = 1 if is_recurrent(model) else MAX_ROWS
-    max_tokens = MAX_CACHED_TOKENS * max(_GPT2_CACHE / _cached_bytes(model), 1)
+    fitting = CACHE_BYTES / _token_bytes(model.config) if is_packed(model) else 0
     batch: list[int] = []
     for row in sorted(range(len(prompts)), key=lambda row: (len(prompts[row]), prompts[row])):
         width = len(prompts[row]) + limits[batch[0] if batch else row]
-        full = len(batch) == max_rows or (len(batch) + 1) * width > max_tokens
+        tokens = (len(batch) + 1) * width
+        full = len(batch) == max_rows or tokens > max(MAX_CACHED_TOKENS, fitting)
         if batch and (full or width > context_length(model.config)):
             yield batch
             batch = []
@@ -154,13 +156,11 @@ def _batches_of_prompts(
         yield batch
 
 
-def _cached_bytes(model: Any) -> int:
-    if not is_packed(model):
-        return _GPT2_CACHE
-    config, size = model.config, compute_dtype(model.get_output_embeddings().weight).itemsize
+def _token_bytes(config: Any) -> int:
+    """Of its keys and values, in fp32."""
     heads = config.num_attention_heads
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return config.num_hidden_layers * getattr(config, "num_key_value_heads", heads) * width * size
+    return 8 * config.num_hidden_layers * getattr(config, "num_key_value_heads", heads) * width
 
 
 class _Decoder:
