@@ -309,7 +309,7 @@ def main(settings: EvaluateSettings) -> dict[str, Any]:
             relate(model, reference, comparable)
 
     summary = without_paths(compare(results, lineup, habit, seed), lineup)
-    publish(summary, results, settings.output_dir, settings.overwrite)
+    publish(summary, results, settings)
     return summary
 
 

@@ -100,7 +100,8 @@ class _Loaded(NamedTuple):
     tools: Tools | None
 
     def with_limit(self, settings: _Settings, rows: Sequence[Record] = ()) -> _Settings:
-        limits = filter(None, (self.reply_limit, reply_limit(rows, self.template)))
+        needed = reply_limit(rows, self.template, with_calls=bool(self.tools))
+        limits = filter(None, (self.reply_limit, needed))
         return filled_in(settings, {"max_new_tokens": max(limits, default=USUAL_REPLY)})
 
     def prompt(self, question: Prompt, earlier: tuple[Turn, ...] = ()) -> Prompt:
@@ -135,7 +136,7 @@ def _load(settings: _ReplySettings, quiet: bool) -> _Loaded:
     if constraint and constraint.labels and not quiet:
         say(f"It chooses among its {len(constraint.labels):,} labels. See --unconstrained.")
     remembers = opened.template.name != "none" and opened.multi_turn
-    limit = opened.limit_with(tools)
+    limit = opened.limit_with(settings)
     return _Loaded(
         model, opened.template, machine, opened.system, limit, remembers, constraint, tools
     )

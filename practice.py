@@ -8,11 +8,10 @@ script's defaults. So does more SFT, on the rows that the model already had. Dis
 starts from the base model, and its teacher learns the worked rows in its place.
 """
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from distill_train import train_distill
 from dpo_train import train_dpo
@@ -34,7 +33,7 @@ from support.evaluation.metrics import PromptRow, by_prompt, difference, estimat
 from support.evaluation.right_answers import mark
 from support.lm.devices import set_up_machine
 from support.lm.models import Model, load_model
-from support.outputs import check_outputs, writing
+from support.outputs import check_outputs, write_results
 from support.reward.loading import scoring_flags
 from support.rows.records import prompt_text
 from support.settings import GPT2, MachineSettings, OutputSettings, Rewards, ToolSettings
@@ -79,6 +78,12 @@ class PracticeSettings(ToolSettings, OutputSettings, MachineSettings):
     resume: bool = False
     """Go on from where an earlier command stopped, and keep the models that it finished."""
 
+    # What a run takes in place of its script's defaults. The teacher is slow, and learns fast. So
+    # its run is short, and has no validation.
+    recipes: ClassVar[dict[str, dict[str, Any]]] = {
+        "teacher": {"epochs": 6, "reward": None, "val_data": None, "val_fraction": 0}
+    }
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.tools and {"dpo", "distill"} & {*self.methods}:
@@ -96,12 +101,9 @@ def train(name: str, settings: PracticeSettings) -> dict[str, Any]:
         "data": task / f"{data}.jsonl",
         "val_data": task / "validation.jsonl",
     }
-    if name == "teacher":  # it is slow, and learns fast. So its run is short, and has no checks.
-        options |= {"model": settings.teacher, "epochs": 6, "reward": None}
-        options |= {"val_data": None, "val_fraction": 0}
-    elif name == "distill":
-        options["teacher"] = folder / "teacher"
-    METHODS[name](**options)
+    options |= {"model": settings.teacher} if name == "teacher" else {}
+    options |= {"teacher": folder / "teacher"} if name == "distill" else {}
+    METHODS[name](**options | settings.recipes.get(name, {}))
     lines = read_metrics(settings.output_dir / name)
     checks = [(line["seconds"], line["val_reward"]) for line in lines if "val_reward" in line]
     return {"seconds": lines[-1]["seconds"], "after": after or None, "validation": checks}
@@ -189,9 +191,7 @@ def main(settings: PracticeSettings) -> None:
         show(marks["no tools"], runs)
 
     results = {"format_version": 1, "seed": settings.seed, "runs": runs, "files": marks}
-    with writing(outputs, settings.overwrite) as (numbers, plot):
-        numbers.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
-        plot_practice(runs, marks["test"]).savefig(plot, format="png")
+    write_results(outputs, settings.overwrite, results, plot_practice(runs, marks["test"]))
     say(f"Saved results.json, which holds every reply, and right_vs_time.png in {folder}.")
     models = ["--models", folder / "sft", *(folder / name for name in settings.methods)]
     scoring = ["--data", task / "test.jsonl", *scoring_flags(settings)]

@@ -119,13 +119,16 @@ def run_calls(episode: Episode, template: Template, tools: Tools, room: int) -> 
 
 
 def rewards_of(
-    episodes: Sequence[Episode], records: Sequence[Record], reward: Scorer, is_group: bool = False
+    episodes: Sequence[Episode],
+    records: Sequence[Record],
+    reward: Scorer,
+    tools: Tools | None,
+    is_group: bool = False,
 ) -> dict[str, list[float]]:
     """Under "reward", and by each part of a sum. One that did not stop ranks last."""
-    records = [
-        reward.with_turns(record, [*episode.turns, Turn("assistant", episode.reply)])
-        for record, episode in zip(records, episodes, strict=True)
-    ]
+    if tools:
+        played = ([*each.turns, Turn("assistant", each.reply)] for each in episodes)
+        records = list(map(reward.with_turns, records, played))
     replies, stops = [each.reply for each in episodes], [each.stops for each in episodes]
     return reward.with_parts(records, replies, stops, is_group)
 
@@ -187,7 +190,7 @@ def sample_groups(
     groups, start = [], 0
     for record, own_seeds in zip(records, seeds, strict=True):
         own = slice(start, start := start + len(own_seeds))
-        scores = rewards_of(episodes[own], [record] * len(own_seeds), reward, is_group=True)
+        scores = rewards_of(episodes[own], [record] * len(own_seeds), reward, tools, is_group=True)
         group = Group(
             examples=[episode.example for episode in episodes[own]],
             rewards=scores.pop("reward"),
@@ -263,7 +266,7 @@ def greedy_metrics(
         episodes = roll_out(run.model, run.template, prompts, greedy, tools=run.tools)
     answered = [(each, row) for each, row in zip(episodes, records, strict=True) if row.answer_text]
     metrics: dict[str, Sequence[float]] = {
-        **(rewards_of(episodes, records, reward) if reward else {}),
+        **(rewards_of(episodes, records, reward, run.tools) if reward else {}),
         **(calls_of(episodes) if run.tools else {}),
         "length": [each.example.learned_tokens - each.stops for each in episodes],
         "stops": [each.stops for each in episodes],

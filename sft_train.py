@@ -26,6 +26,7 @@ from support.lm.models import Model
 from support.reward.feedback import advise
 from support.reward.loading import load_replies_and_reward, reward_flags, reward_for_answers
 from support.reward.scorer import Scorer
+from support.reward.tools import tool_flags
 from support.rows.records import Record, prompt_text
 from support.run.run import Metrics, Run
 from support.settings import SFT_DIR, USUAL_REPLY, Rewards, ToolSettings, TrainSettings, is_sharded
@@ -131,10 +132,10 @@ def train(settings: SFTSettings) -> Model:
         prompts, room = [row.prompt for row in data.scored], data.reply_limit or USUAL_REPLY
         greedy = Sampling(max_new_tokens=room)
         episodes = roll_out(model, data.template, prompts, greedy, tools=data.tools)
-        scores = rewards_of(episodes, data.scored, reward)
+        scores = rewards_of(episodes, data.scored, reward, data.tools)
         advise(model, data, reward, scores, run.final_metrics().get("loss", 0))
-    elif reward and reward.checks_answers(data.train):  # but none was held out
-        flags = ["--models", settings.output_dir, "--data", "TEST_FILE"]
+    elif data.tools or (reward and reward.checks_answers(data.train)):  # DPO would not follow
+        flags = ["--models", settings.output_dir, "--data", "TEST_FILE", *tool_flags(settings)]
         say(f"Next: {command('evaluate.py', *flags)}")
     else:
         elsewhere = [] if settings.output_dir == SFT_DIR else ["--model", settings.output_dir]

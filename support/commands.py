@@ -50,6 +50,12 @@ def command(file: str, *arguments: object) -> str:
     return shell_line(*start, *arguments)
 
 
+def typed_path(path: str | Path) -> Path:
+    """For such a command: short where it can be, and right from the working directory."""
+    full, here = Path(path).resolve(), Path.cwd().resolve()
+    return full.relative_to(here) if full.is_relative_to(here) else full
+
+
 def shell_line(*arguments: object) -> str:
     words = list(map(str, arguments))
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)

@@ -5,18 +5,18 @@ import random
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import practice
+from support.commands import typed_path
 from support.console import say
 from support.errors import first_line
 from support.lm.tool_turns import ERROR
 from support.outputs import check_outputs, writing
 from support.settings import Rewards
 
-_HERE = Path(__file__).resolve().parent
-FOLDER = _HERE.relative_to(Path.cwd()) if _HERE.is_relative_to(Path.cwd()) else _HERE
-ROWS = {"worked": 48, "validation": 60, "test": 300, "practice": 1200}
+FOLDER = typed_path(Path(__file__).parent)
+ROWS = {"worked": 48, "validation": 60, "test": 201, "practice": 1200}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +25,14 @@ class CourseSettings(practice.PracticeSettings):
     """The model to start from: a Hugging Face name or a folder."""
     reward: Rewards = (f"{FOLDER / 'reward.py'}:says_the_answer",)
     """Gives a right reply 1 and a wrong one 0: a name in rewards.py, or FILE.py:FUNCTION."""
+
+    # An episode is five times as long as an SQL query, so these are shorter than the defaults.
+    recipes: ClassVar[dict[str, dict[str, Any]]] = {
+        "sft": {"epochs": 6, "eval_every": 72},
+        "control": {"epochs": 6, "keep_best": True},
+        "rejection": {"max_steps": 32, "group_size": 4, "check_prompts": 0},
+        "grpo": {"max_steps": 32, "batch_size": 16, "group_size": 4, "check_prompts": 0},
+    }
 
 
 class Problem(NamedTuple):

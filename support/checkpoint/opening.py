@@ -5,7 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from support.checkpoint.run_file import RunFile, read_run, shown_path
+from support.checkpoint.run_file import RunFile, read_run
+from support.commands import shell_line, typed_path
 from support.console import say_aside
 from support.errors import UserError
 from support.lm.decoding import context_length
@@ -33,12 +34,12 @@ class Checkpoint:
         """Tokens for the longest answer that it was shown, with room to spare."""
         return self.run.reply_limit if self.run else None
 
-    def limit_with(self, tools: object, rows: Sequence[Record] = ()) -> int | None:
-        """The same, if it may call `tools`. A short answer tells nothing of the calls before it."""
-        was_trained = self.run and self.run.settings.get("tools")
-        if was_trained and not tools:
-            file = shown_path(str(was_trained))
-            say_aside(f"Note: {self.name} was trained with tools. To run them, pass --tools {file}")
+    def limit_with(self, settings: object, rows: Sequence[Record] = ()) -> int | None:
+        """The same, under any --tools. A short answer tells nothing of the calls before it."""
+        was_trained, tools = self.run and self.run.settings["tools"], vars(settings).get("tools")
+        if was_trained and not tools and "tools" in vars(settings):
+            flags = shell_line("--tools", typed_path(str(was_trained)))
+            say_aside(f"Note: {self.name} was trained with tools. To run them, pass {flags}")
         if tools and not (was_trained or any(worked_turns(row.prompt) for row in rows)):
             return max(self.known_reply_limit or 0, USUAL_EPISODE)
         return self.known_reply_limit

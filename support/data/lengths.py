@@ -11,7 +11,9 @@ from support.rows.records import Prompt, Record, Turn, ask, reply_turn, with_sys
 _MARKERS = 32  # tokens at most, around one turn
 
 
-def reply_limit(records: Sequence[Record], template: Template) -> int | None:
+def reply_limit(
+    records: Sequence[Record], template: Template, with_calls: bool = False
+) -> int | None:
     """Tokens for the longest answer, with room to spare. None if the rows have no answers."""
     answered = [
         replace(r, rejected=None) if _rejected_was_cut_off(r, template) else r
@@ -24,7 +26,7 @@ def reply_limit(records: Sequence[Record], template: Template) -> int | None:
     for record in answered:  # digits, or another script, take more tokens for their bytes
         if _reply_bytes(record) > longest and _rough_length(record, template) > longest:
             longest = max(longest, _reply_length(record, template))
-        if worked := worked_turns(record.prompt):  # an episode has to hold these too
+        if with_calls and (worked := worked_turns(record.prompt)):  # an episode holds these too
             prompts = record.prompt, record.prompt[: -len(worked)]
             whole, asked = (len(template.encode_prompt(prompt)) for prompt in prompts)
             longest = max(longest, whole - asked + _reply_length(record, template))

@@ -64,9 +64,9 @@ def read_and_split(given: DataSettings, model: str | Path, needs: Needs) -> Data
     settings, file, start = _read(settings, given.system, model, parent, needs)
     train, held_out, val_file = split_rows(file, settings, parent, needs, at_least_one=True)
     if tools := needs.tools:
-        tools.check(start.template)
         parts = file.records, train, held_out
         file.records, train, held_out = (list(map(tools.added_to, rows)) for rows in parts)
+        tools.check(start.template, train if needs.reply else ())
     template, contents = start.template, [(r.key, r.reply, r.rejected) for r in held_out]
     for rows, path in ((train, file.path), (held_out, settings.val_data or file.path)):
         check_characters(path, rows, template.tokenizer)
@@ -96,7 +96,7 @@ def read_and_split(given: DataSettings, model: str | Path, needs: Needs) -> Data
         train=train,
         held_out=held_out,
         facts=facts,
-        reply_limit=start.limit_with(tools, train),
+        reply_limit=start.limit_with(settings, train),
         tools=tools,
         rows=file.records,
         files=file.files,
@@ -148,7 +148,8 @@ def with_defaults(data: Data, given: DataSettings, reward: Any = None) -> Data:
     say(f"{len(train):,} to train on, {len(held_out):,} held out. Template: {template.name}.")
 
     # A run that was told to write longer replies, as to reason before a number, hands that on.
-    limits = reply_limit(train + held_out, template), vars(given).get("max_new_tokens")
+    needed = reply_limit(train + held_out, template, with_calls=bool(data.tools))
+    limits = needed, vars(given).get("max_new_tokens")
     room = max(
         filter(None, (*limits, reward and reward.reply_tokens, data.reply_limit)), default=None
     )

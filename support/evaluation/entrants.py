@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from support.checkpoint.opening import (
     find_base,
@@ -130,7 +129,7 @@ def parent_among(earlier: list[str], run: RunFile | None) -> int:
     return next((place for place in places if is_parent(earlier[place], run)), places[0])
 
 
-def enter(label: str, name: str, given: Any, first: RunFile | None) -> Entrant:
+def enter(label: str, name: str, given: DataSettings, first: RunFile | None) -> Entrant:
     """An untrained model follows the `first` trained one, unless it lacks the tokens for that."""
     run, template = read_run(name), given.template
     own = run if run and not run.is_base_model else None
@@ -145,7 +144,7 @@ def enter(label: str, name: str, given: Any, first: RunFile | None) -> Entrant:
         *(label, name, run, opened.template),
         max_length=min(limit, opened.context),
         context=opened.context,
-        reply_limit=opened.limit_with(getattr(given, "tools", None)),
+        reply_limit=opened.limit_with(given),
         completions=given.template or own_template(own or first, name),
         own_system=system if given.system is None else None,
     )

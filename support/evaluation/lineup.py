@@ -214,7 +214,7 @@ def choose_lineup(given: EvaluateSettings, rules: Rules, stages: Sequence[Path] 
     fair = _FairRows(list(runs.values()), readers, settings.max_rows or USUAL_ROWS)
     rows = fair.of(file, "row")
     limits = [each.reply_limit for each in entrants]
-    limits += [reply_limit(each.in_own_form(rows), each.template) for each in entrants]
+    limits += [reply_limit(each.in_own_form(rows), each.template, bool(tools)) for each in entrants]
 
     if not reward:
         again = partial(_command_with, given)

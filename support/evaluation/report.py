@@ -16,7 +16,7 @@ from support.checkpoint.run_file import read_metrics, shown_path
 from support.commands import command
 from support.console import count, excerpt, heading, say, show_table, visible, warn
 from support.evaluation.comparison import Measured
-from support.evaluation.lineup import DETAILED_PARAGRAPHS, Lineup
+from support.evaluation.lineup import DETAILED_PARAGRAPHS, EvaluateSettings, Lineup
 from support.evaluation.metrics import (
     Estimate,
     PairRow,
@@ -29,6 +29,7 @@ from support.evaluation.standing import points
 from support.evaluation.text_metrics import ENDS_WITH_EXAMPLE
 from support.lm.tokenizer import Tokenizer
 from support.outputs import writing
+from support.reward.tools import tool_flags
 from support.rows.records import DEMO_PROMPTS, prompt_text
 from support.run.plot import BLUE, GREEN, GREY, ORANGE, new_figure, plot_run
 
@@ -63,10 +64,9 @@ def without_paths(summary: dict[str, Any], lineup: Lineup) -> dict[str, Any]:
     }
 
 
-def publish(
-    summary: dict[str, Any], results: list[Measured], folder: Path, overwrite: bool
-) -> None:
-    with writing(report_files(folder), overwrite) as (page, numbers, rows, plot):
+def publish(summary: dict[str, Any], results: list[Measured], settings: EvaluateSettings) -> None:
+    folder = settings.output_dir
+    with writing(report_files(folder), settings.overwrite) as (page, numbers, rows, plot):
         page.write_text(_page(summary, results), encoding="utf-8")
         numbers.write_text(json.dumps(summary, indent=1) + "\n", encoding="utf-8")
         scored = summary["replies"][len(DEMO_PROMPTS) :]
@@ -75,9 +75,7 @@ def publish(
         plot.write_bytes(_png(plot_comparison(summary["models"], summary["leading"])))
     _print(summary)
     say(f"\nSaved {', '.join(_FILES[:-1])} and {_FILES[-1]} in {folder}.")
-    tools = (run := results[-1].entrant.run) and run.settings["tools"]
-    flags = ["--tools", shown_path(tools)] if tools else []
-    use = command("generate.py", "--model", results[-1].entrant.name, *flags)
+    use = command("generate.py", "--model", results[-1].entrant.name, *tool_flags(settings))
     say(f"Next: open the report in a browser, or run {use}")
 
 

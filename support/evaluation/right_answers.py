@@ -120,7 +120,9 @@ def mark(row: PromptRow, samples: Sequence[Reply], reward: Scorer, check: Check 
 
     @cache  # samples often agree, and a reward may be slow
     def scored(text: str, stops: bool, turns: tuple[Turn, ...]) -> dict[str, float]:
-        record = reward.with_turns(row.record, [*turns, Turn("assistant", text)])
+        record = row.record
+        if row.greedy.turns is not None:
+            record = reward.with_turns(record, [*turns, Turn("assistant", text)])
         found = reward.with_parts([record], [text], [stops])
         return {name: score for name, [score] in found.items()}
 

@@ -7,6 +7,8 @@ from torch import Tensor
 # CUDA's memory-efficient attention refuses enable_gqa, and flash attention needs 16 bits and a GPU
 # newer than a T4. What is left builds the whole table of scores.
 _REPEAT_KEYS_ON = ("cuda",)
+# For one new token a row, two plain products over the whole cache beat the fused kernel here.
+_PLAIN_PRODUCTS_ON = ("cpu",)
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -75,12 +77,11 @@ class KeyValueCache:
         # The heads that share a key go in as several queries of one head. CUDA's flash and
         # memory-efficient kernels would both refuse enable_gqa with a mask.
         grouped = query.reshape(len(query), key.shape[1], -1, query.shape[3])
-        if not query.is_cpu:
+        if query.device.type not in _PLAIN_PRODUCTS_ON:
             mixed = F.scaled_dot_product_attention(
                 grouped, keys, values, self._visible, scale=scale
             )
             return mixed.reshape(query.shape)
-        # For so few queries, two plain products over the whole table beat the CPU's fused kernel.
         with torch.autocast("cpu", enabled=False):
             scores = (grouped.float() * scale) @ keys.mT
             mixed = scores.where(self._visible, -torch.inf).softmax(dim=-1) @ values

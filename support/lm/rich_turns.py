@@ -69,10 +69,9 @@ class RichWriter:
         """The messages and the tools, as apply_chat_template takes them."""
         tools = [tool for turn in turns if turn.role == "tools" for tool in json.loads(turn.text)]
         key = self.reasoning_key if any(turn.reasoning for turn in turns) else ""
-        turns = [self._harmless(turn) if turn.role == "tool" else turn for turn in turns]
         return [turn.message(key) for turn in turns if turn.role != "tools"], tools or None
 
-    def _harmless(self, result: Turn) -> Turn:
+    def harmless(self, result: Turn) -> Turn:
         """A tag such as </tool_response> is no control token, but it would end a result early."""
 
         def parted(tag: re.Match[str]) -> str:

@@ -11,6 +11,8 @@ text. But it gives no mask, and it encodes a prompt and its reply in one piece.
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
 from itertools import groupby, takewhile
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -185,8 +187,11 @@ class Template:
 
     def writable(self, turns: Sequence[Turn]) -> Sequence[Turn]:
         """With any tools in our short form, unless the template has a form of its own."""
-        is_short = not self.has_own_tools and any(turn.uses_tools for turn in turns)
-        return in_short_form(turns) if is_short else turns
+        if not any(turn.uses_tools for turn in turns):
+            return turns
+        if rich := self.rich:
+            turns = [rich.harmless(turn) if turn.role == "tool" else turn for turn in turns]
+        return turns if self.has_own_tools else in_short_form(turns)
 
     def read_calls(self, ids: Sequence[int], prompt: Prompt) -> tuple[Turn, list[Call]]:
         """The turn that a model has written in these ids, and the calls in it."""
@@ -199,7 +204,16 @@ class Template:
                 said = found.get("content") or ""
             except (ValueError, KeyError, TypeError, RecursionError):
                 calls = [None]
+        if calls[1:] and not self._takes_several_calls:
+            calls = [None]
         return calling_turn(said, calls) if calls and all(calls) else Turn("assistant", text), calls
+
+    @cached_property
+    def _takes_several_calls(self) -> bool:
+        """In one turn. Llama's template does not."""
+        with suppress(UserError):
+            return bool(self.encode_results([Turn("tool", "1", details='{"name": "f"}')] * 2))
+        return False
 
     def encode_results(self, results: Sequence[Turn]) -> list[int]:
         """What stands between the end of a turn with calls and the start of the model's next.

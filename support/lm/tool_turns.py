@@ -86,7 +86,8 @@ def json_calls(text: str) -> tuple[str, list[Call]]:
     thought, end, rest = text.rpartition("</think>")
     said, *tagged = rest.split("<tool_call>")
     calls = [as_call(_parsed(each.partition("</tool_call>")[0])) for each in tagged]
-    if not calls and (bare := as_call(_parsed(said.strip().removeprefix("<|python_tag|>")))):
+    bare = as_call(_parsed(said.strip().removeprefix("<|python_tag|>")))
+    if not calls and (bare or said.startswith("<|python_tag|>")):
         said, calls = "", [bare]
     return (thought + end + said).strip(), calls
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from support.checkpoint.run_file import shown_path
 from support.commands import command
 from support.console import count, excerpt, say, warn
 from support.data.loading import Data
@@ -16,6 +15,7 @@ from support.lm.templates import Template
 from support.reward.answers import closed_set
 from support.reward.loading import reward_flags
 from support.reward.scorer import Scorer
+from support.reward.tools import tool_flags
 from support.rows.records import Record
 
 _SHOW_EVERY = 5  # steps
@@ -134,7 +134,7 @@ def advise(model: Model, data: Data, reward: Scorer, scores: dict[str, Any], los
     say(f"It gets {len(rows) - len(wrong)} of {asked} right ({right:.0%}).")
 
     named = reward_flags([(term.name, term.weight) for term in reward.terms])
-    tools = ["--tools", shown_path(settings.tools)] if settings.tools else []
+    tools = tool_flags(settings)
     own_files = [*(named if reward.fingerprint else []), *tools]
     test = command("evaluate.py", "--models", folder, "--data", "TEST_FILE", *own_files)
     if right >= 0.9:

@@ -15,7 +15,7 @@ from support.lm.hub import weights_fingerprint
 from support.reward.answers import is_json, words
 from support.reward.learned import LearnedReward
 from support.reward.scorer import Scorer, Term
-from support.reward.tools import load_tools, run_file
+from support.reward.tools import load_tools, run_file, tool_flags
 from support.rows.pair_files import check_pairs
 from support.rows.records import Record, fair_draw
 from support.settings import SFT_DIR, MachineSettings, Rewards, as_declared, is_sharded
@@ -73,8 +73,7 @@ def shipped_reward(wanted: Any, rules: Rules) -> Scorer | None:
 
 def scoring_flags(settings: Any) -> list[object]:
     """For the next command to take a run's reward and tools."""
-    tools = ["--tools", settings.tools] if settings.tools else []
-    return [*reward_flags(settings.reward), *tools]
+    return [*reward_flags(settings.reward), *tool_flags(settings)]
 
 
 def reward_flags(terms: Sequence[Any]) -> list[str]:

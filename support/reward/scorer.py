@@ -3,10 +3,10 @@
 import math
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from support.checkpoint.run_file import shown_path
 from support.console import count, excerpt, warn
@@ -200,10 +200,10 @@ class Scorer:
         return any(term.arguments.takes(key) for term in self.terms)
 
     def with_turns(self, record: Record, turns: Sequence[Turn]) -> Record:
-        """If the row offers tools, its "messages" are now its question and then these turns."""
-        if isinstance(prompt := record.prompt, str) or not prompt or prompt[0].role != "tools":
-            return record
-        asked = prompt[: len(prompt) - len(worked_turns(prompt))]
+        """A row as an episode with tools saw it: its question, and in "messages" these turns."""
+        if worked := worked_turns(record.prompt):
+            record = replace(record, prompt=record.prompt[: -len(worked)])
+        asked = cast(tuple[Turn, ...], record.prompt)
         return record.with_messages([*asked, *turns]) if self.takes("messages") else record
 
     def __call__(self, record: Record, reply: str, stops: bool = True) -> float:

@@ -7,21 +7,24 @@ import asyncio
 import hashlib
 import inspect
 import json
+import re
 import runpy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_type_hints
 
 from pydantic import ValidationError, validate_call
 
+from support.commands import typed_path
 from support.console import excerpt
 from support.errors import UserError, described, first_line
 from support.lm.tool_turns import ERROR, Call, calling_turn
 from support.reward.worker import Worker
 from support.rows.records import Prompt, Record, Turn, reply_turn, worked_turns
+from support.settings import ToolSettings
 
 if TYPE_CHECKING:
     from support.lm.templates import Template
@@ -76,8 +79,16 @@ class Tools:
             text = f"{ERROR}the result has a character that this model does not know."
         return Turn("tool", text, details=json.dumps({"name": name}))
 
-    def check(self, template: "Template") -> None:
-        """Stops unless a call can be read back as the template writes it."""
+    def check(self, template: "Template", rows: Sequence[Record] = ()) -> None:
+        """Stops unless a call can be read back, and worked `rows` start as a rollout would."""
+        for row in (row for row in rows if worked_turns(row.prompt)):
+            start = template.encode_prompt(self.opening(row.prompt))
+            if template.encode_prompt(row.prompt)[: len(start)] != start:
+                raise UserError(
+                    f"{row.place('The data')}: the model's chat template writes this row's first "
+                    "call otherwise than it asks for one. Add any reasoning that it expects, or "
+                    "use --template chatml."
+                )
         call, prompt = {"name": self.names[0], "arguments": {"a": "b c"}}, self.opening("?")
         ids = template.encode_reply(calling_turn("", [call]).as_reply(), prompt)
         if template.read_calls(ids, prompt)[1] != [call]:
@@ -95,8 +106,11 @@ def load_tools(settings: Any) -> Tools | None:
         raise UserError(f"--tools is {path}, which is no Python file. Check the path.")
     from transformers.utils import get_json_schema
 
-    definitions = []
+    definitions, rewards = [], (str(name) for name, _ in getattr(settings, "reward", ()))
+    hidden = {"main", *(name.rpartition(":")[2] for name in rewards)}
     for name, function in _functions_in(path).items():
+        if name in hidden:
+            continue
         try:
             schema = get_json_schema(function)
         except Exception as error:  # transformers has kinds of its own for these
@@ -110,6 +124,14 @@ def load_tools(settings: Any) -> Tools | None:
     file, digest = str(path.resolve()), hashlib.sha256(path.read_bytes()).hexdigest()[:16]
     turn = Turn("tools", json.dumps(definitions, ensure_ascii=False))
     return Tools(turn, names, settings.max_turns, file, digest, Worker(_call, _loaded, file))
+
+
+def tool_flags(settings: Any) -> list[object]:
+    """For the next command to take the same tools."""
+    if not (path := getattr(settings, "tools", None)):
+        return []
+    turns = ["--max-turns", settings.max_turns] * (settings.max_turns != ToolSettings.max_turns)
+    return ["--tools", typed_path(path), *turns]
 
 
 def run_file(path: Path) -> dict[str, Any]:
@@ -137,23 +159,31 @@ def _functions_in(path: Path) -> dict[str, Callable[..., Any]]:
 
 @cache
 def _loaded(file: str) -> dict[str, Callable[..., Any]]:
-    """Each function, behind a check of its arguments against its type hints."""
+    return _functions_in(Path(file))
 
-    def checked(function: Any) -> Callable[..., Any]:
-        plain = wraps(function)(lambda **arguments: function(**arguments))  # even if it is a cache
-        return validate_call(plain, config={"arbitrary_types_allowed": True})  # type: ignore[call-overload]
 
-    return {name: checked(function) for name, function in _functions_in(Path(file)).items()}
+@cache
+def _checked(function: Any) -> Callable[..., Any]:
+    """Its arguments are converted to the types of its hints, or refused."""
+    plain: Any = wraps(function)(lambda **arguments: function(**arguments))  # even if it is a cache
+    plain.__annotations__ = get_type_hints(function, include_extras=True)
+    return validate_call(config={"arbitrary_types_allowed": True})(plain)
 
 
 def _call(file: str, name: str, arguments: dict[str, Any]) -> str:
     try:
-        value = _loaded(file)[name](**arguments)
+        value = _checked(_loaded(file)[name])(**arguments)
         value = asyncio.run(value) if inspect.iscoroutine(value) else value
+        value = list(value) if isinstance(value, Iterator) else value
         text = value if type(value) is str else json.dumps(value, ensure_ascii=False, default=str)
     except ValidationError as error:
         fault = error.errors()[0]
         text = f"{ERROR}{'.'.join(map(str, fault['loc']))}: {fault['msg']}"
     except BaseException as error:  # the user's code may raise anything
-        text = ERROR + first_line(error)
+        text = ERROR + _without_folders(first_line(error))
     return text[: MAX_CHARACTERS + 1].encode(errors="replace").decode()
+
+
+def _without_folders(message: str) -> str:
+    """Transcripts end up in reports, which hold no path of the user's machine."""
+    return re.sub(r"""(?<![^\s'"(])(?:/|[A-Za-z]:\\)[^'"\n]*[/\\]""", "", message)

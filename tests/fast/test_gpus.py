@@ -35,6 +35,7 @@ def test_grouped_heads_reach_cuda_as_its_memory_efficient_kernel_takes_them(
         return attend(query, key, *rest, **options)
 
     monkeypatch.setattr("support.fast.attention._REPEAT_KEYS_ON", ("cpu",))
+    monkeypatch.setattr("support.fast.attention._PLAIN_PRODUCTS_ON", ())
     assert_same(model, peer, make_batch(EXAMPLES))
     expected = generate_tokens(peer, PROMPTS, [], SAMPLING, seed=0)
     monkeypatch.setattr("torch.nn.functional.scaled_dot_product_attention", watched)

@@ -111,4 +111,6 @@ def test_an_episode_that_runs_out_of_turns_ranks_as_one_that_was_cut_off(tiny, t
     *_, too_slow = replayed(model, template, tools, adding(1, 2, 2, 1))
     assert (in_time.stops, too_slow.stops, len(too_slow.turns)) == (True, False, 5)
     anything = load_reward(lambda reply: 1.0, REWARDS)
-    assert rewards_of([in_time, too_slow], [row, row], anything, is_group=True)["reward"] == [1, 0]
+    assert rewards_of([in_time, too_slow], [row, row], anything, tools, is_group=True)[
+        "reward"
+    ] == [1, 0]

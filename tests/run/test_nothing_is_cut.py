@@ -92,7 +92,8 @@ def asked(monkeypatch):
         found.extend((decode(ids), sampling.max_new_tokens) for ids in prompts)
         return stream(model, prompts, stop_ids, sampling, *rest, **options)
 
-    monkeypatch.setattr(generate, "stream_tokens", watched)
+    for module in ("generate", "rollouts"):
+        monkeypatch.setattr(f"{module}.stream_tokens", watched)
     return found
 
 

@@ -96,6 +96,20 @@ def test_a_reward_may_ask_for_the_messages_and_gets_each_episodes_own(questions)
             assert result["content"] == str(sum(numbers))
 
 
+@pytest.mark.parametrize("tools", ["tools.py", None])
+def test_a_reward_sees_a_worked_rows_calls_only_if_the_model_did(tools, questions, capsys):
+    def note(prompt, reply, messages):
+        seen.append((prompt, messages[-1]["content"] == reply, len(messages)))
+        return len(seen) % 2
+
+    seen, rows = [], [{"messages": adding(7, 7), "tools": [{"name": "add"}]}]
+    options = PRACTICE | {"tools": tools, "max_steps": 1, "max_turns": 3}
+    train_rejection("sft", "out", write_jsonl(Path("t.jsonl"), rows), reward=note, **options)
+    prompt, is_the_episodes, turns = seen[-1]
+    assert (prompt == "7+7" and is_the_episodes) if tools else ("14" in prompt and turns == 4)
+    assert ("--tools tools.py --max-turns 3" in capsys.readouterr().out) == bool(tools)
+
+
 def test_the_report_shows_calls_as_text_and_a_worked_row_gives_nothing_away(questions):
     Path("tools.py").write_text(
         ADDING.replace("return a + b", f"raise ValueError({MARKUP[:40]!r})")
