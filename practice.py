@@ -191,7 +191,7 @@ def main(settings: PracticeSettings) -> None:
         show(marks["no tools"], runs)
 
     results = {"format_version": 1, "seed": settings.seed, "runs": runs, "files": marks}
-    write_results(outputs, settings.overwrite, results, plot_practice(runs, marks["test"]))
+    write_results(outputs, results, plot_practice(runs, marks["test"]), settings.overwrite)
     say(f"Saved results.json, which holds every reply, and right_vs_time.png in {folder}.")
     models = ["--models", folder / "sft", *(folder / name for name in settings.methods)]
     scoring = ["--data", task / "test.jsonl", *scoring_flags(settings)]
