@@ -95,7 +95,8 @@ def roll_out(
                 episode.ids += results
                 episode.labels += [IGNORE] * len(results)  # a tool wrote these
                 unread[row] += results  # the model reads them next, with its cache as it is
-            advance(token in stop_ids and not unread[row])
+            is_full = len(episode.ids) >= sampling.max_new_tokens
+            advance(is_full or (token in stop_ids and not unread[row]))
     for episode, left in zip(episodes, unread, strict=True):
         read = len(episode.ids) - len(left)  # the limit may have fallen inside a result
         episode.ids, episode.labels = episode.ids[:read], episode.labels[:read]

@@ -81,6 +81,7 @@ def compare(results: list[Measured], lineup: Lineup, habit: str, seed: int) -> d
     copied = nearest_answers(lineup.questions, lineup.trained_on) if lineup.trained_on else []
     marked = {result.entrant.label: list(result.prompts.values()) for result in results}
     stands = standing(marked, lineup, copied)
+    detailed = len(lineup.detailed)
     guesses = [1 / len(question.choices) for question in lineup.multiple_choice]
     return {
         "format_version": FORMAT_VERSION,
@@ -94,7 +95,7 @@ def compare(results: list[Measured], lineup: Lineup, habit: str, seed: int) -> d
         "has_right_answers": lineup.has_right_answers,
         "samples": lineup.samples or None,
         "sampled_rows": len(lineup.sampled) or None,
-        "detailed_rows": len(lineup.detailed) if lineup.is_brief else None,
+        "detailed_rows": detailed if detailed < len(lineup.questions) else None,
         "leading": leading,
         "max_new_tokens": lineup.max_new_tokens,
         "seed": seed,

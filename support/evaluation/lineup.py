@@ -58,9 +58,7 @@ from support.settings import (
 
 GENERAL_TEXT = PROJECT / "support" / "data" / "general_text.jsonl"
 USUAL_ROWS = 200  # without --max-rows, for everything but greedy replies that can be checked
-# Where the reward checks answers, the time goes to the replies. Reply perplexity, KL and sampled
-# ROUGE-L then get only this many rows, and general text is shorter.
-DETAILED_ROWS, DETAILED_PARAGRAPHS = 40, 10
+FEW_ROWS = 40  # so few get every metric, even where the reward checks answers
 _LEFT_OUT = ("rows_trained_on", "rows_too_long", "pairs_trained_on", "pairs_too_long")
 
 
@@ -101,6 +99,9 @@ class EvaluateSettings(OutputSettings, ConstraintSettings, DataSettings, Machine
     right. A right reply ends, and gets 1 from the reward."""
     habit: str = ENDS_WITH_EXAMPLE
     """A regular expression to count in greedy replies. By default a closing 'For example, ...'."""
+    all_metrics: bool = False
+    """Where the reward checks the answers to over 40 rows, also measure the perplexities, KL and
+    sampled ROUGE-L, which take longer than the answers do."""
     multiple_choice: bool = False
     """Also test what each model knows, on 100 shipped questions about programming."""
 
@@ -133,8 +134,8 @@ class Lineup:
     check: Check | None = None  # tells a right reply from a wrong one
     samples: int = 0  # of each prompt, for pass@k
     asked_for: Sequence[str] = ()  # the metrics that flags call for
-    is_brief: bool = False  # see DETAILED_ROWS
-    most_sampled: int = USUAL_ROWS  # questions, for pass@k
+    is_brief: bool = False  # see --all-metrics
+    most_sampled: int = USUAL_ROWS  # questions that get more than a greedy reply
     may_classify: bool = False  # whether a linear classifier is among the baselines
     tools: Tools | None = None
 
@@ -153,8 +154,7 @@ class Lineup:
     @property
     def detailed(self) -> set[int]:
         """The places of the questions that get every metric."""
-        questions = len(self.questions)
-        return set(spread(questions, DETAILED_ROWS if self.is_brief else questions))
+        return set(spread(len(self.questions), 0 if self.is_brief else self.most_sampled))
 
     @property
     def sampled(self) -> set[int]:
@@ -163,8 +163,8 @@ class Lineup:
 
     @property
     def rows_for_perplexity(self) -> list[Record]:
-        questions = _questions(self.rows)
-        return [questions[place] for place in sorted(self.detailed)] if self.is_brief else self.rows
+        places = spread(len(self.rows), 0 if self.is_brief else self.most_sampled)
+        return [self.rows[place] for place in places]
 
     @property
     def ks(self) -> list[int]:
@@ -228,7 +228,7 @@ def choose_lineup(given: EvaluateSettings, rules: Rules, stages: Sequence[Path] 
     check = choose_check(reward, questions := _questions(rows))
     _check_samples(settings, file, questions, reward, check)
     has_answers = bool(check and check.is_of_answers)
-    is_brief = has_answers and len(questions) > DETAILED_ROWS
+    is_brief = has_answers and len(questions) > FEW_ROWS and not given.all_metrics
 
     pairs = _pairs(settings, rows, aligned, reward, fair, warnings)
     trained = [run for run in runs.values() if not run.is_base_model]
@@ -248,7 +248,7 @@ def choose_lineup(given: EvaluateSettings, rules: Rules, stages: Sequence[Path] 
         file.path,
         rows,
         pairs,
-        read_data_file(GENERAL_TEXT).records[: DETAILED_PARAGRAPHS if is_brief else None],
+        [] if is_brief else read_data_file(GENERAL_TEXT).records,
         warnings,
         settings.max_new_tokens or max(filter(None, limits), default=USUAL_REPLY),
         fair.left_out,

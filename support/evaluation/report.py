@@ -16,7 +16,7 @@ from support.checkpoint.run_file import read_metrics, shown_path
 from support.commands import command
 from support.console import count, excerpt, heading, say, show_table, visible, warn
 from support.evaluation.comparison import Measured
-from support.evaluation.lineup import DETAILED_PARAGRAPHS, EvaluateSettings, Lineup
+from support.evaluation.lineup import EvaluateSettings, Lineup
 from support.evaluation.metrics import (
     Estimate,
     PairRow,
@@ -114,10 +114,9 @@ def _footnotes(summary: dict[str, Any], shown: Collection[str]) -> list[str]:
             "greedy replies."
         )
     if few := summary["detailed_rows"]:
-        notes.append(
-            f"To save time, reply perplexity, KL and sampled ROUGE-L use only {few} rows, and "
-            f"general-text perplexity only {DETAILED_PARAGRAPHS} paragraphs."
-        )
+        notes.append(f"Reply perplexity, KL and sampled ROUGE-L use only {few} rows.")
+    elif few == 0:
+        notes.append("To save time, perplexities and KL are left out. --all-metrics adds them.")
     notes.append(f"Replies are cut off after {summary['max_new_tokens']:,} tokens.")
     for noun in ("row", "pair"):
         for cause, words in (("trained_on", "a model trained on"), ("too_long", "did not fit")):

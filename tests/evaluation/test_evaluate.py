@@ -94,7 +94,9 @@ def test_the_report_agrees_with_what_training_measured(pairs, tiny):
 def test_kl_matches_the_exact_sum_for_one_token_replies(tmp_path, tiny):
     other = save_tiny(tmp_path / "other", initializer_range=0.2)
     data = write_jsonl(tmp_path / "d.jsonl", [{"instruction": "Q", "response": "A"}] * 1000)
-    summary = evaluate_models(data, models=[tiny, other], max_new_tokens=1, max_rows=1000)
+    summary = evaluate_models(
+        data, models=[tiny, other], max_new_tokens=1, max_rows=1000, all_metrics=True
+    )
     ids = torch.tensor([load(tiny)[1].tokenizer.encode("### Instruction:\nQ\n\n### Response:\n")])
     p, q = (load_plainly(name)(ids).logits[0, -1].log_softmax(-1) for name in (other, tiny))
     exact = (p.exp() * (p - q)).sum().item()

@@ -161,7 +161,7 @@ def test_models_that_branch_from_one_are_each_compared_with_it(tiny, facts):
     assert stages == [("sft", "left"), ("sft", "right"), ("left", "on")]
 
 
-def test_every_scored_row_goes_to_a_file_though_only_some_get_every_metric(scripted):
+def test_every_scored_row_goes_to_a_file_and_only_its_answer_is_measured(scripted):
     models = scripted(a=right_on(), b=lambda n: f"Sö\u2028\n{n}")
     found = evaluate_models(sums(45), models=models, reward=same_number)
     rows = read_jsonl(Path("reports/scored_rows.jsonl"))
@@ -173,16 +173,17 @@ def test_every_scored_row_goes_to_a_file_though_only_some_get_every_metric(scrip
         (False, True)
     }
     sampled = [row for row in rows if row["replies"]["b"]["sampled"]]
-    assert len(sampled) == found["detailed_rows"] == 40
+    assert len(sampled) == found["detailed_rows"] == 0 and "kl" not in values(found, "b")
 
 
 def test_every_row_is_checked_but_costly_metrics_stay_on_a_draw(scripted, monkeypatch):
     monkeypatch.setattr("support.evaluation.lineup.USUAL_ROWS", 42)
     options = {"jsonl_path": sums(50), "models": scripted(a=right_on(*range(10)))}
-    found = evaluate_models(**options, reward=same_number, samples=2)
+    found = evaluate_models(**options, reward=same_number, samples=2, all_metrics=True)
+    assert {"perplexity", "general_perplexity", "kl"} <= values(found, "a").keys()
     assert (found["rows"], values(found, "a")["full_marks"]) == (50, 0.2)
     sampled = [row for row in found["replies"] if row["replies"]["a"]["right_samples"] is not None]
-    assert (len(sampled), found["sampled_rows"], found["detailed_rows"]) == (42, 42, 40)
+    assert (len(sampled), found["sampled_rows"], found["detailed_rows"]) == (42, 42, 42)
     assert evaluate_models(**options, reward=same_number, max_rows=45)["rows"] == 45
     assert evaluate_models(**options, reward="rouge-l")["rows"] == 42
 
