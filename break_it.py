@@ -78,7 +78,7 @@ class BreakSettings(OutputSettings, MachineSettings):
     max_steps: PositiveInt = 30
     """Steps of each SFT run. Each DPO run takes half as many."""
     max_rows: PositiveInt = 32
-    """Held-out prompts to answer, and pairs to rank."""
+    """Validation prompts to answer, and pairs to rank."""
     output_dir: Path = Path("reports")
     """Where the plot goes."""
 
@@ -178,7 +178,7 @@ def run_dpo(
 
 
 def try_out(model: Model, name: str, data: Data, rows: int, machine: Machine) -> str:
-    """Shows one greedy reply. Returns the share of held-out replies that stop."""
+    """Shows one greedy reply. Returns the share of validation replies that stop."""
     prompts = [ask(DEMO_PROMPTS[1]), *(record.prompt for record in data.held_out[:rows])]
     with machine.autocast():
         shown, *replies = generate_replies(
@@ -193,7 +193,7 @@ def try_out(model: Model, name: str, data: Data, rows: int, machine: Machine) ->
 def held_out_log_probs(model: Model, data: Data, rows: int, machine: Machine) -> Tensor:
     pairs = build_pairs(data.held_out[:rows], data.template, data.settings.max_length)
     if not pairs:
-        raise UserError("No held-out pair fits this model's context. Choose another --model.")
+        raise UserError("No validation pair fits this model's context. Choose another --model.")
     with machine.autocast():
         return torch.cat([reply_log_probs(model, part) for part in in_groups(pairs, 8)], dim=1)
 
@@ -268,7 +268,7 @@ def break_sft_and_dpo(
         figures = losses[0], fmean(losses[-5:]), held_out_loss(model, held_out, machine)
         stops = try_out(model, name, data, rows, machine)
         table.append([name, *(f"{figure:.2f}" for figure in figures), stops])
-    show_table(["run", "first loss", "last losses", "true held-out loss", "stops"], table)
+    show_table(["run", "first loss", "last losses", "true validation loss", "stops"], table)
 
     if chosen := [name for name in ("dropout", "high-rate") if name in mistakes]:
         heading("DPO, from the right SFT run")

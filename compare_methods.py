@@ -63,7 +63,7 @@ class MethodSettings(OutputSettings, MachineSettings):
     max_steps: PositiveInt | None = None
     """Optimizer steps of every run. By default each script's own."""
     max_rows: PositiveInt = 100
-    """Most held-out prompts to measure on."""
+    """Most validation prompts to measure on."""
     max_new_tokens: PositiveInt | None = None
     """Cut a reply off after this many tokens. By default the data's longest answer, with room to
     spare, else 256."""
@@ -71,7 +71,7 @@ class MethodSettings(OutputSettings, MachineSettings):
 
 @dataclass
 class _Round:
-    """One sampled reply to each held-out prompt."""
+    """One sampled reply to each validation prompt."""
 
     replies: list[list[int]]
     rewards: list[float]
@@ -167,7 +167,9 @@ def main(settings: MethodSettings) -> None:
     data = load_data(DataSettings(), settings.model, keep_template=True, reply=False)
     judge = _Judge(settings, with_scorable_rows(data, reward), reward, machine)
     if not judge.rows:
-        raise UserError(f"{settings.model} has no held-out rows. Train it with --val-fraction 0.1.")
+        raise UserError(
+            f"{settings.model} has no validation rows. Train it with --val-fraction 0.1."
+        )
     files = [folder / "results.json", folder / "reward_vs_kl.png"]
     check_outputs(files, settings.overwrite, data.settings.data)
     reference = load_model(settings.model, data.template, machine)
@@ -200,7 +202,7 @@ def main(settings: MethodSettings) -> None:
 def _publish(
     results: dict[str, Any], reward: str, prompts: int, files: list[Path], overwrite: bool
 ) -> None:
-    heading(f"Sampled replies to {prompts} held-out prompts")
+    heading(f"Sampled replies to {prompts} validation prompts")
     rows = [
         [
             name,

@@ -1,6 +1,6 @@
-"""Lay the held-out loss of several runs over each other, and list how the runs differ.
+"""Lay the validation loss of several runs over each other, and list how the runs differ.
 
-Reads the folders of training runs. Writes reports/val_loss_comparison.png. A GRPO run's held-out
+Reads the folders of training runs. Writes reports/val_loss_comparison.png. A GRPO run's validation
 loss is minus its reward.
 
 The one idea: change one setting at a time, and then the gap between two curves has one cause.
@@ -65,7 +65,7 @@ def main(settings: CompareSettings) -> None:
 
     curves = {label: run.curve for label, run in zip(labels, runs, strict=True) if run.curve}
     if not curves:
-        raise UserError("No run has a held-out loss to draw. Train with --val-fraction above 0.")
+        raise UserError("No run has a validation loss to draw. Train with --val-fraction above 0.")
     if len({run.yardstick for run in runs if run.curve}) > 1:
         warn(
             "the runs differ in their loss, their tokens or what they held out. Compare the "

@@ -72,7 +72,7 @@ class PairSettings(PolicySettings):
     exact-match if the answers are JSON or a few words, final-number if they are numbers beside
     worked replies, and else no-repeats."""
     num_pairs: PositiveInt | None = None
-    """Most training prompts to make a pair for. Some held-out prompts get one too. By default 640
+    """Most training prompts to make a pair for. Some validation prompts get one too. By default 640
     where best-of-n is the default, 400 for pairs by a reward other than no-repeats or one-sentence,
     else 200."""
     num_samples: TwoOrMore | None = None
@@ -265,7 +265,7 @@ def collect_pairs(model: Model, data: Data, reward: Scorer | None, run: Run) -> 
             warn("the file's rejected replies are not used, since pairs are made afresh.")
         parts = make_own_pairs(model, reward, parts, run)
     pairs, held_out_pairs = build_both(parts[0], parts[1], run.template, run.settings.max_length)
-    check_pairs = build_pairs(parts[2], run.template, run.settings.max_length, "pair set aside")
+    check_pairs = build_pairs(parts[2], run.template, run.settings.max_length, "selection pair")
     if run.is_main:
         for name, some in zip(PAIR_FILES, (pairs, held_out_pairs), strict=True):
             write_pairs((pair.record for pair in some), run.folder / name, run.template.stop_ids)
@@ -294,7 +294,7 @@ def make_own_pairs(
     held_out = held_out[: (wanted + 3) // 4] if source == "reward" else held_out
 
     def sample() -> Sides:
-        say(f"Sampling pairs ({source}) for {len(train)} + {len(held_out)} held-out prompts ...")
+        say(f"Sampling pairs ({source}) for {len(train)} + {len(held_out)} validation prompts ...")
         model.to(run.machine.device)  # one that is to be sharded is not there yet
         seeds = draw_seeds(settings.seed, settings.num_samples)
         sampler = Sampler(model, template, settings.max_new_tokens, seeds)
@@ -360,7 +360,7 @@ def build_both(
 ) -> tuple[list[Pair], list[Pair]]:
     if not (pairs := build_pairs(train, template, max_length)):
         raise UserError("No pair has two different replies. Use other data.")
-    return pairs, build_pairs(held_out, template, max_length, "held-out pair")
+    return pairs, build_pairs(held_out, template, max_length, "validation pair")
 
 
 def create_preference_pairs(

@@ -117,7 +117,7 @@ def training_loop(policy: Model, data: Data, reward: Scorer, run: Run) -> None:
     optimizer, scheduler = create_optimizer(policy, len(steps), **settings.optimizer_options)
     policy, optimizer = run.prepare(policy, optimizer, scheduler)
     reference, report = load_reference(run), GroupReport(reward, len(steps))
-    # This loss says nothing about progress, so we score replies to held-out prompts.
+    # This loss says nothing about progress, so we score replies to validation prompts.
     validate = partial(held_out_reward, data, reward, run)
 
     run.validate_before_training(validate)

@@ -129,7 +129,7 @@ def train(settings: RewardSettings) -> Model:
         longer, shorter = length_baselines(held_out).values()
         say(
             f"It ranks {run.final_metrics()['val_accuracy']:.1%} of "
-            f'{count(len(held_out), "held-out pair")} correctly. "Pick the longer" scores '
+            f'{count(len(held_out), "validation pair")} correctly. "Pick the longer" scores '
             f'{longer:.1%}, and "pick the shorter" {shorter:.1%}.'
         )
     elsewhere = [] if Path(settings.model) == SFT_DIR else ["--model", settings.model]

@@ -277,12 +277,12 @@ def greedy_metrics(
 
 
 def self_check(data: Data, reward: Scorer | None, run: Run) -> dict[str, float]:
-    """On the training prompts that are set aside. By these the run chooses the weights to keep."""
+    """On the selection prompts, by which the run chooses the weights to keep."""
     metrics = greedy_metrics(data.check, reward, run.settings.max_new_tokens, run)
     return {f"check_{name}": value for name, value in metrics.items()}
 
 
 def held_out_reward(data: Data, reward: Scorer, run: Run) -> dict[str, float]:
-    """On a draw of the held-out prompts, beside the run's own check."""
+    """On a draw of the validation prompts, beside the run's own check."""
     metrics = greedy_metrics(data.scored, reward, run.settings.max_new_tokens, run)
     return metrics | self_check(data, reward, run)

@@ -129,7 +129,7 @@ def shared_settings(settings: ScalingSettings) -> PretrainSettings:
     run = PretrainSettings(device=settings.device, **folders, **reading, **shared)
     text = prepare_text(run)
     if not len(text.held_out_windows):
-        raise UserError("The law is fitted to held-out loss. Add text, or raise --val-fraction.")
+        raise UserError("The law is fitted to validation loss. Add text, or raise --val-fraction.")
     if (passes := 2 * max(settings.budgets) / len(text.windows.tokens)) > 2:
         warn(
             f"the largest run reads the text {passes:.0f} times, but the law is about new tokens. "
@@ -161,7 +161,7 @@ def measure(width: int, budget: int, shared: PretrainSettings) -> Point:
     summary = read_summary(run.output_dir)
     loss = summary.curve[-1][1]
     point = Point(summary.parameters, steps * per_step, loss)
-    say(f"width {width:>3}  N {point.size:>9,}  D {point.tokens:>9,}  held-out loss {loss:.3f}")
+    say(f"width {width:>3}  N {point.size:>9,}  D {point.tokens:>9,}  validation loss {loss:.3f}")
     return point
 
 

@@ -149,7 +149,7 @@ def main(settings: SentimentSettings) -> None:
         results[f"beta {beta}"] = experiment.measure(policy, reference, held_out)
         del policy
 
-    heading("On held-out openings")
+    heading("On validation openings")
     rows = [
         [name, f"{each['reward']['value']:.3f}", f"{each['kl']['value']:.2f}", each["examples"][0]]
         for name, each in results.items()

@@ -51,12 +51,12 @@ class SFTSettings(ToolSettings, TrainSettings):
     warmup_steps: NonNegativeInt | None = None
     """Steps over which the learning rate climbs to its peak. By default a tenth of the run."""
     reward: Rewards = ()
-    """Also score greedy replies to held-out prompts at each check: by a name in rewards.py,
+    """Also score greedy replies to validation prompts as it trains: by a name in rewards.py,
     FILE.py:FUNCTION, or a reward model's folder. Several are summed, and NAME=0.2 gives one a
     weight. By default the rule that suits the rows' answers, if any does."""
     keep_best: bool = False
-    """End with the weights of the check that had the highest held-out reward, or without a reward
-    the lowest held-out loss."""
+    """End with the weights that had the highest validation reward, or without a reward
+    the lowest validation loss."""
 
     def dependent_defaults(self, rows: Sequence[Record], reward: Scorer | None) -> dict[str, Any]:
         """Right answers go on rising long after free text would be learned by heart."""
@@ -76,7 +76,7 @@ def batch_loss(model: Model, examples: list[Example]) -> tuple[Tensor, Metrics]:
 def training_loop(model: Model, data: Data, reward: Scorer | None, run: Run) -> None:
     settings, replied = run.settings, [row for row in data.held_out if row.has_reply]
     examples = build_examples(data.train, run.template, settings.max_length)
-    held_out = build_examples(replied, run.template, settings.max_length, "held-out row")
+    held_out = build_examples(replied, run.template, settings.max_length, "validation row")
     steps = plan_steps(
         examples, run.items_per_step, settings.epochs, settings.max_steps, settings.seed
     )

@@ -172,7 +172,7 @@ class Benchmark:
     def sft(self) -> None:
         self.race("sft", self.sft_file, self.settings.side_repeats)
         for who in (OURS, TUNED):
-            say(f"Held-out perplexity, {who}: {self.perplexity(self.folder / f'sft-{who}'):.3f}")
+            say(f"Validation perplexity, {who}: {self.perplexity(self.folder / f'sft-{who}'):.3f}")
 
     @torch.no_grad()
     def perplexity(self, folder: Path) -> float:

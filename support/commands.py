@@ -29,7 +29,7 @@ SCRIPTS = {
     "rejection": ("rejection_train.py", "teach it by the best of its own replies"),
     "distill": ("distill_train.py", "teach it by a larger model, on unlabelled questions"),
     "pretrain": ("pretrain.py", "train a small GPT from nothing"),
-    "compare": ("compare_runs.py", "overlay the held-out loss of runs"),
+    "compare": ("compare_runs.py", "overlay the validation loss of runs"),
     "scaling-laws": ("scaling_laws.py", "fit loss against size and tokens"),
 }
 

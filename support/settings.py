@@ -36,7 +36,7 @@ SFT_DIR = Path("checkpoints/sft")
 DPO_DIR = Path("checkpoints/dpo")
 USUAL_REPLY = 256  # tokens, where there is no answer to go by
 USUAL_EPISODE = 512  # and with tools, where there is no transcript
-PATIENCE = 3  # checks
+PATIENCE = 3  # validations
 LARGEST_REWARD = 1e15  # in size. Sums and squares of much larger ones overflow.
 
 TemplateName = Literal["instruction", "chatml", "model", "none"]
@@ -230,12 +230,12 @@ class TrainSettings(OutputSettings, DataSettings, MachineSettings):
     log_every: PositiveInt = 10
     """Steps between lines of metrics."""
     eval_every: PositiveInt | None = None
-    """Steps between checks on held-out data. By default three checks, or eight with --patience."""
+    """Steps between validations. By default there are three, or eight with --patience."""
     keep_best: bool = False
-    """End with the weights of the check that had the lowest held-out loss."""
+    """End with the weights that had the lowest validation loss."""
     patience: NonNegativeInt | None = None
-    """Stop once this many checks in a row show no gain, and keep the best weights; 0 never stops.
-    By default 3 in a long run whose length you leave to the script."""
+    """Stop once this many validations in a row show no gain, and keep the best weights; 0 never
+    stops. By default 3 in a long run whose length you leave to the script."""
     save_every: PositiveInt | None = None
     """Steps between saves for --resume. Ctrl-C and SIGTERM always save."""
     keep_last: PositiveInt = 2
@@ -287,7 +287,7 @@ class PolicySettings(TrainSettings):
     """Cut a reply off after this many tokens. By default the data's longest answer, with room to
     spare, and at least what the reward asks for."""
     check_prompts: NonNegativeInt | None = None
-    """Training prompts to set aside, on which the run checks itself and keeps its best weights. 0
+    """Selection prompts: these are not trained on, and choose the weights that the run keeps. 0
     keeps the last. By default a fifth of them, but 48 at most, or in a large file one in twenty
     and 100 at most. With --keep-best it is 0."""
 
@@ -322,7 +322,7 @@ class GroupSettings(ToolSettings, PolicySettings):
     log_every: PositiveInt = 1
     """Steps between lines of metrics."""
     keep_best: bool = False
-    """End with the weights of the check that had the highest held-out reward."""
+    """End with the weights that had the highest validation reward."""
 
     def steps_for(self, prompts: int, rows: Sequence[Any], batch_size: int) -> int | None:
         """To practise on that many prompts, in four passes over the rows at most."""

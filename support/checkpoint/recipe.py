@@ -19,7 +19,7 @@ FREE = (
 _CONTENTS = {
     "data": "the text of --data",
     "val_data": "the text of --val-data",
-    "held_out": "the held-out rows",
+    "held_out": "the validation rows",
     "model": "--model",
     "weights": "the weights of --model",
     "teacher": "the teacher or its system prompt",

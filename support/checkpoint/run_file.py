@@ -44,7 +44,7 @@ class RunFile:
     held_out: list[str]  # keys of the prompts that this run held out
     trained_on: list[str]  # keys of the prompts that this run, or one before it, trained on
     trained_openings: list[str]  # those of them that stand for every row with that opening_key
-    initial_metrics: dict[str, float]  # on held-out data, before the first step
+    initial_metrics: dict[str, float]  # on validation data, before the first step
     is_base_model: bool  # then it hands no data or template on
     has_reference: bool  # whether it was trained against its parent
     files: list[str]  # what the run wrote in the folder, and a later one moves aside

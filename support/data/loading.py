@@ -33,7 +33,7 @@ class Data:
     held_out: list[Record]
     facts: Recipe  # fingerprints of the rows and of any reward, for --resume to compare
     check: Sequence[Record] = ()  # training prompts that the run sets aside to check itself on
-    scored: Sequence[Record] = ()  # the held-out prompts that it answers at each validation
+    scored: Sequence[Record] = ()  # the validation prompts that it answers at each validation
     reply_limit: int | None = None  # tokens that a reply needs, here or in an earlier run's data
     rows: Sequence[Record] = ()  # all of --data that fit, in its own order
     files: Sequence[Path] = ()  # that they were read from
@@ -135,7 +135,7 @@ def _that_fit(
         raise UserError(f"No training row of {file.path} fits {limit:,} tokens. {remedy}.")
     if others is None:
         return train, [record for record in file.records if record.key not in keys]
-    return train, fit_rows(others, start.template, limit, may_cut, "held-out row")
+    return train, fit_rows(others, start.template, limit, may_cut, "validation row")
 
 
 def with_defaults(data: Data, given: DataSettings, reward: Any = None) -> Data:
@@ -172,10 +172,10 @@ def _prompts_to_check(data: Data) -> int:
     if wanted and is_sharded() and data.settings.reward:  # with no reward, the loss will do
         cause = "a sharded model writes no replies for the reward to score"
     elif prompts == 1 or (is_default and not wanted and prompts < 5):
-        cause = "there are too few prompts to set any aside"
+        cause = "there are too few prompts to spare any for selection"
     else:
         return wanted
-    warn(f"{cause}, so the run cannot check itself, and keeps its last weights.")
+    warn(f"{cause}, so the run keeps its last weights.")
     return 0
 
 

@@ -25,7 +25,7 @@ _LINES = ("-", "--", ":", "-.")
 class Summary:
     folder: Path
     settings: dict[str, str]  # those that decide the weights
-    curve: list[tuple[int, float]]  # (step, held-out loss)
+    curve: list[tuple[int, float]]  # (step, validation loss)
     seconds: float
     parameters: int  # 0 if the weights were deleted
     yardstick: str  # equal for runs whose losses can be compared
@@ -93,7 +93,7 @@ def plot_held_out(
             later = [loss for losses in drawn for loss in losses[1:]]
             margin = (max(later) - min(later)) / 10 or 0.1
             panel.set_ylim(min(later) - margin, max(later) + margin)
-        title = "Held-out loss" + f": {visible(kind)}" * (len(panels) > 1)
+        title = "Validation loss" + f": {visible(kind)}" * (len(panels) > 1)
         panel.set_title(title, parse_math=False)
         panel.set_xlabel("step")
         panel.xaxis.get_major_locator().set_params(integer=True)
@@ -114,7 +114,7 @@ def plot_scaling(law: Any, points: list[Any], larger: Any) -> "Figure":
         by_tokens.plot(*zip(*own, strict=True), "o", color=_style(index)["color"])
     by_tokens.plot(tokens, law.loss(larger.size, tokens), "k--", label=f"N = {larger.size:,}")
     by_tokens.plot(larger.tokens, larger.loss, "k*", markersize=11, label="that run, not fitted")
-    by_tokens.set(xscale="log", xlabel="training tokens D", ylabel="held-out loss")
+    by_tokens.set(xscale="log", xlabel="training tokens D", ylabel="validation loss")
     by_tokens.set_title("Runs (dots) and the law (lines)")
 
     costs = [6 * point.size * point.tokens for point in (*points, larger)]
@@ -152,7 +152,7 @@ def plot_frontier(results: dict[str, Any]) -> "Figure":
         panel.annotate(name, _mark(panel, result, BLUE), (6, -14), textcoords="offset points")
     panel.margins(0.15)
     panel.set(xlabel="KL from the reference (nats)", ylabel="Probability of a positive review")
-    panel.set_title("Reward against KL, on held-out openings")
+    panel.set_title("Reward against KL, on validation openings")
     return figure
 
 
@@ -171,7 +171,7 @@ def plot_methods(results: dict[str, Any], reward: str) -> "Figure":
     panel.margins(x=0.3, y=0.07)
     panel.set_xlabel("KL from the SFT model (nats; for best-of-n, an upper bound)")
     panel.set_ylabel(f"Mean reward by {visible(reward)[-40:]}", parse_math=False)
-    panel.set_title("Sampled replies to held-out prompts")
+    panel.set_title("Sampled replies to validation prompts")
 
     training = [result["training_seconds"] for result in results.values()]
     answering = [result["answering_seconds"] for result in results.values()]

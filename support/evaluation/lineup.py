@@ -442,7 +442,7 @@ def _training_rows(runs: list[RunFile], scored: DataFile, warnings: list[str]) -
 
 
 def _not_a_clean_test(runs: list[RunFile], rows: list[Record]) -> list[str]:
-    """Held-out rows that chose a model's weights, or those that it started from, flatter it."""
+    """Validation rows that chose a model's weights, or those that it started from, flatter it."""
     here = {run.id for run in runs}  # to look for a parent is to read all of its weights
     keys = {
         key

@@ -95,7 +95,7 @@ def prepare_text(given: TextSettings) -> Corpus:
         f"costs ln {tokenizer.n_vocab:,} = {math.log(tokenizer.n_vocab):.3f}."
     )
     if len(held_out) > settings.eval_windows:
-        say(f"A check scores {settings.eval_windows:,} of the {len(held_out):,} held-out windows.")
+        say(f"Validation scores {settings.eval_windows:,} of its {len(held_out):,} windows.")
     held_out_id = fingerprint([texts[-1].fingerprint, len(held_out.tokens)])
     settings = replace(settings, tokenizer="char" if tokenizer.characters else "bpe")
     return Corpus(
@@ -122,7 +122,7 @@ def show_batch(text: Corpus) -> None:
 
 
 def _read(settings: TextSettings, parent: RunFile | None) -> list[_Text]:
-    """The text to train on, and then the held-out text if it is another."""
+    """The text to train on, and then the validation text if it is another."""
     paths = [path for path in (settings.data[0], settings.val_data) if path]
     has_columns = any(value for name, value in vars(settings).items() if name.endswith("_column"))
     kinds = {has_columns or len(settings.data) > 1 or _has_rows(path) for path in paths}

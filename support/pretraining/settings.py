@@ -61,7 +61,7 @@ class TextSettings(TrainSettings):
     log_every: PositiveInt = 100
     """Steps between lines of metrics."""
     eval_windows: PositiveInt | None = None
-    """Most held-out windows to score in a check. By default 2,048, or 128 with --model."""
+    """Most validation windows to score at a time. By default 2,048, or 128 with --model."""
 
     def dependent_defaults(self, rows: Sequence[Any], reward: Any) -> dict[str, Any]:
         sizes = _sizes(self)

@@ -1,6 +1,6 @@
 """Turns a text of any allowed size into a file of token ids, and reads that in windows.
 
-No window is drawn twice until the text is used up, and every check scores the same held-out ones.
+No window is drawn twice until the text is used up, and every check scores the same validation ones.
 
 The file, tokens-<hash>.bin, is only a cache, which may be deleted. On a text of 100 MB,
 `pretrain.py --max-steps 20` takes 33 s in all and 0.45 GB (two cores of an AMD Zen 3).

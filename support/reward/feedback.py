@@ -130,7 +130,7 @@ def advise(model: Model, data: Data, reward: Scorer, scores: dict[str, Any], los
     judges = [name for name, term in reward.parts.items() if term.reads_the_row] or ["reward"]
     wrong = [row for place, row in enumerate(rows) if any(scores[j][place] < 1 for j in judges)]
     right, folder = 1 - len(wrong) / len(rows), settings.output_dir
-    asked = count(len(rows), "held-out row")
+    asked = count(len(rows), "validation row")
     say(f"It gets {len(rows) - len(wrong)} of {asked} right ({right:.0%}).")
 
     named = reward_flags([(term.name, term.weight) for term in reward.terms])

@@ -20,7 +20,7 @@ from support.rows.pair_files import check_pairs
 from support.rows.records import Record, fair_draw
 from support.settings import SFT_DIR, MachineSettings, Rewards, as_declared, is_sharded
 
-MOST_SCORED = 100  # held-out prompts that are answered at each validation
+MOST_SCORED = 100  # validation prompts that are answered at each validation
 
 Rules = Mapping[str, Any]  # the functions of rewards.py, by name
 
@@ -152,20 +152,20 @@ def load_replies_and_reward(settings: Any, rules: Rules) -> tuple[Data, Scorer |
             "with torchrun."
         )
     if not data.held_out:
-        raise UserError("--reward needs held-out rows. See --val-fraction and --val-data.")
+        raise UserError("--reward needs validation rows. See --val-fraction and --val-data.")
     if not any(row.kind == "reply" for row in data.held_out):
         raise UserError(
-            "--reward scores replies to held-out prompts, and these rows are plain text or token "
+            "--reward scores replies to validation prompts, and these rows are plain text or token "
             "ids. Pass a file of prompts as --val-data, or drop --reward."
         )
     data = with_defaults(data, settings, reward)
     asked = [row for row in data.held_out if row.kind == "reply"]
     scored = fair_draw(reward.check_answers(asked, data.settings.skip_bad_rows), MOST_SCORED)
     some = f"{len(scored):,} of the " * (len(scored) < len(data.held_out))
-    say(f"Each check scores greedy replies to {some}{count(len(data.held_out), 'held-out row')}.")
+    say(f"It is scored by greedy replies to {some}{count(len(data.held_out), 'validation row')}.")
     if alone := sum(not row.has_reply for row in data.held_out):
         which = "them" if alone == len(data.held_out) else f"{alone:,} of them"
-        say(f"There is no held-out loss on {which}, for want of a reply beside the prompt.")
+        say(f"There is no validation loss on {which}, for want of a reply beside the prompt.")
     return replace(data, scored=scored), reward
 
 

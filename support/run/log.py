@@ -113,7 +113,7 @@ class RunLog:
             pace = (self._times[-1] - self._times[0]) / 3
             if (minutes := pace * (self._total - self.step) / 60) >= 1.5:
                 may_stop = bool(self.settings.patience and self.initial)  # else there are no checks
-                sooner = ", or less if the checks stop rising" * may_stop
+                sooner = ", or less if the scores stop rising" * may_stop
                 say(f"The remaining steps take about {minutes:.0f} minutes{sooner}.")
 
     def state(self) -> dict[str, Any]:
@@ -146,8 +146,8 @@ class RunLog:
     def _validation(self, metrics: dict[str, float]) -> str:
         checks = (name for name in _CHECKS_SHOWN if f"check_{name}" in metrics)
         parts = {
-            "held out": self._brief(metrics),
-            "check": "  ".join(f"{name} {metrics[f'check_{name}']:.3f}" for name in checks),
+            "validation": self._brief(metrics),
+            "selection": "  ".join(f"{name} {metrics[f'check_{name}']:.3f}" for name in checks),
         }
         return "  | ".join(f"{title}:  {text}" for title, text in parts.items() if text)
 

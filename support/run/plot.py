@@ -70,8 +70,8 @@ def plot_run(
             side = side + ", " if side in _SIDES and len(colours) > 1 else ""
             for key, label, style, alpha in (
                 (name, "training", ".-", 0.45),
-                (f"val_{name}", "held out", "o--", 1.0),
-                (f"check_{name}", "set aside", "s:", 1.0),
+                (f"val_{name}", "validation", "o--", 1.0),
+                (f"check_{name}", "selection", "s:", 1.0),
             ):
                 if points := [(line["step"], line[key]) for line in lines if key in line]:
                     steps, values = zip(*points, strict=True)

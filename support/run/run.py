@@ -94,7 +94,7 @@ class Run:
                 say(f"The run in {output_dir} has already finished.")
             else:
                 if settings.keep_best and not (self._recipe["held_out"] or self._saves.resumed):
-                    raise UserError("--keep-best needs held-out rows. See --val-fraction.")
+                    raise UserError("--keep-best needs validation rows. See --val-fraction.")
                 check_output_dir(settings, self._output.plot, self._output.files)
                 if self.is_main:
                     self._drop_unfinished_draft()  # left by a run that was killed
@@ -155,7 +155,9 @@ class Run:
             self.validate_and_save_if_due(self._log.step + 1, self._validate)
         for step in range(self._log.step + 1, self._total + 1):
             if self._best.has_stalled:
-                say(f"Stopping, since the last {self.settings.patience} checks showed no gain.")
+                say(
+                    f"Stopping, since the last {self.settings.patience} validations showed no gain."
+                )
                 return
             self._rescue.is_whole = True
             self._metrics, self._rate = {}, self._processes.optimizer.param_groups[0]["lr"]

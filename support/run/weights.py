@@ -107,8 +107,8 @@ def harm(check: Line, start: Line, prompts: int) -> str:
 class BestWeights:
     """Keeps a copy of the weights of the best check so far, which may be the starting ones.
 
-    --keep-best goes by the held-out rows. A run's own check goes by prompts that it has set aside,
-    so the held-out rows play no part in the choice, and remain a fair test.
+    --keep-best goes by the validation rows. A run's own check goes by its selection prompts, so
+    the validation rows play no part in the choice, and remain a fair test.
     """
 
     def __init__(self, processes: Processes, log: RunLog, folder: Path, prompts: int) -> None:
@@ -167,11 +167,11 @@ class BestWeights:
             if is_own and self._prompts:
                 say(
                     f"Keeping the last weights unchecked, since none of the {self._prompts} "
-                    "prompts set aside gave a pair."
+                    "selection prompts gave a pair."
                 )
             return
         start, kept, last = map(self._check, (0, self.step, self._log.step))
-        on = f"On the {self._prompts} prompts set aside" if is_own else "On the held-out rows"
+        on = f"On the {self._prompts} selection prompts" if is_own else "On the validation rows"
         name = "reward" if "reward" in kept else "loss"
 
         def change(check: Line) -> str:
@@ -186,7 +186,7 @@ class BestWeights:
         else:
             cause = name in last and (harm(last, start, self._prompts) or change(last))
             say(
-                "Keeping the starting weights, since no check found better ones. "
+                "Keeping the starting weights, since no later ones did better. "
                 + f"{on}, by the last step {cause}. " * bool(cause)
                 + "Try a lower --learning-rate, or more rows."
             )

@@ -39,7 +39,7 @@ class Course:
 
     data: Data
     teacher: Teacher
-    reward: Scorer | None  # that measures it on the held-out rows
+    reward: Scorer | None  # that measures it on the validation rows
     taught: Sequence[Record] = ()  # the rows whose replies the teacher wrote
     seconds: float = 0.0  # that those took, whenever they were written
 
@@ -108,7 +108,7 @@ def _read(settings: Any, rules: Rules) -> tuple[Data, Scorer | None]:
 def _what_it_scores(
     reward: Scorer | None, asked: list[Record], held_out: list[Record], data: Data
 ) -> tuple[list[Record], list[Record]]:
-    """Of the questions, and of the held-out rows. A reward may need an answer that some lack."""
+    """Of the questions, and of the validation rows. A reward may need an answer that some lack."""
     if not reward:
         return [], []
 

@@ -1,4 +1,4 @@
-"""A text becomes a stream of tokens, a held-out end, and windows."""
+"""A text becomes a stream of tokens, a validation end, and windows."""
 
 import random
 import tracemalloc

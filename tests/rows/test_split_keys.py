@@ -28,7 +28,7 @@ def keys_of(rows, **options):
 
 
 def sides(rows, model, **options):
-    """The line numbers of the training rows, and of the held-out ones."""
+    """The line numbers of the training rows, and of the validation ones."""
     data = load_data(DataSettings(data=write_jsonl(Path("rows.jsonl"), rows), **options), model)
     return [{record.line - 1 for record in part} for part in (data.train, data.held_out)]
 

@@ -260,7 +260,7 @@ def test_a_run_with_too_few_prompts_to_check_itself_says_so(train, rows, options
     write_jsonl(Path("rows.jsonl"), ROWS[:rows])
     train(max_steps=1, val_fraction=0, **options)
     assert bool(checks()) == (rows == 5)
-    assert ("cannot check itself" in capsys.readouterr().out) == (rows == 4 and not options)
+    assert ("too few prompts" in capsys.readouterr().out) == (rows == 4 and not options)
 
 
 @only_grpo

@@ -316,7 +316,7 @@ def score(prompt, reply):
         {fault}
     return sum(map(ord, reply)) % 7
 """
-# With 2 held-out prompts, calls 1-2 validate, 3-6 are step 1, 7-10 step 2, 11-12 validate, ...
+# With 2 validation prompts, calls 1-2 validate, 3-6 are step 1, 7-10 step 2, 11-12 validate, ...
 GRPO = {"max_steps": 4, "eval_every": 2, "batch_size": 2, "group_size": 2, "max_new_tokens": 4}
 GRPO |= {"check_prompts": 0}
 

@@ -1,4 +1,4 @@
-"""A file so small that no prompt falls in the held-out share still gets a validation set."""
+"""A file so small that no prompt falls in the validation share still gets a validation set."""
 
 from pathlib import Path
 

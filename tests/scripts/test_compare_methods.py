@@ -51,5 +51,5 @@ def test_each_method_is_measured_from_the_same_model(lively, monkeypatch):
 
 def test_a_model_with_no_held_out_rows_is_refused(tiny, facts):
     train_sft(facts, model=tiny, max_steps=1, val_fraction=0)
-    with pytest.raises(UserError, match="no held-out rows"):
+    with pytest.raises(UserError, match="no validation rows"):
         compare_methods.main(MethodSettings())

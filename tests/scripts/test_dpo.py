@@ -162,7 +162,7 @@ def test_the_reference_sees_the_batches_that_the_policy_will(pairs, tiny, monkey
 
     monkeypatch.setattr("dpo_train.reply_log_probs", spy)
     train_dpo(tiny, "out", pairs, epochs=1, batch_size=13, val_fraction=0.3, check_prompts=0)
-    assert sum(len(batch) < 13 for batch in set(batches)) == 2  # training's last and held-out's
+    assert sum(len(batch) < 13 for batch in set(batches)) == 2  # training's last and validation's
     assert sum(map(len, set(batches))) == 60
 
 
@@ -288,7 +288,7 @@ def test_dpo_never_trains_on_a_prompt_that_sft_held_out(tmp_path, facts, pairs, 
 
 @pytest.mark.parametrize("options", [{}, {"sft_weight": 0.5}, {"loss": "ipo"}])
 def test_the_loop_and_validation_work_out_the_same_metrics(pairs, tiny, options):
-    """The held-out pairs are the training pairs, so a check foretells the next step."""
+    """The validation pairs are the training pairs, so a check foretells the next step."""
     flags = {"batch_size": 60, "max_steps": 3, "eval_every": 1, "learning_rate": 1e-3}
     flags |= {"val_fraction": 0, "check_prompts": 0}
     data = load_data(DPOSettings(data=pairs, model=tiny, **flags, **options), tiny)

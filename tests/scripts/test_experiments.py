@@ -75,7 +75,7 @@ def test_the_larger_run_is_predicted_without_being_fitted(story, monkeypatch):
 
 
 def test_a_law_needs_held_out_text(story):
-    with pytest.raises(UserError, match="fitted to held-out loss"):
+    with pytest.raises(UserError, match="fitted to validation loss"):
         scaling_laws.main(ScalingSettings(data=story, val_fraction=0))
 
 
@@ -105,7 +105,7 @@ def test_runs_of_every_kind_are_drawn_with_a_warning(story, pairs, tiny, capsys)
     Path("a/model.safetensors").unlink()
     compare_runs.main(CompareSettings(runs=[Path(name) for name in "abcd"]))
     assert "not their heights" in capsys.readouterr().out
-    with pytest.raises(UserError, match="No run has a held-out loss"):
+    with pytest.raises(UserError, match="No run has a validation loss"):
         compare_runs.main(CompareSettings(runs=[Path("d")]))
     with pytest.raises(UserError, match="no run to compare"):
         compare_runs.main(CompareSettings(runs=[Path("nowhere")]))
@@ -127,4 +127,4 @@ def test_losses_of_different_methods_never_share_an_axis():
     curves = {"a": [(0, 3.0)], "b": [(0, 0.7)], "c": [(0, 2.0)]}
     panels = plot_held_out(curves, {"a": "sft", "b": "dpo", "c": "sft"}).axes
     drawn = {each.get_title(): [line.get_ydata()[0] for line in each.lines] for each in panels}
-    assert drawn == {"Held-out loss: sft": [3, 2], "Held-out loss: dpo": [0.7]}
+    assert drawn == {"Validation loss: sft": [3, 2], "Validation loss: dpo": [0.7]}

@@ -51,7 +51,7 @@ def test_it_starts_at_ln_2_and_learns_to_beat_the_length_baselines(tiny, pairs, 
     assert lines[-1]["val_longer_accuracy"] == pytest.approx(longer)
     assert lines[-1]["val_shorter_accuracy"] == pytest.approx(1 - longer)
     assert lines[-1]["val_accuracy"] == 1
-    assert f"It ranks 100.0% of {len(rows)} held-out pairs correctly" in capsys.readouterr().out
+    assert f"It ranks 100.0% of {len(rows)} validation pairs correctly" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

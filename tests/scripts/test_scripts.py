@@ -43,7 +43,7 @@ from utils import load_tokenizer
         ("sft_train.py --model {tiny} --template model", "has no chat template"),
         ("sft_train.py --precision fp16", "fp16 is for CUDA"),
         ("sft_train.py --load-in-4bit", "Add adapters"),
-        ("sft_train.py --model {tiny} --keep-best --val-fraction 0", "needs held-out rows"),
+        ("sft_train.py --model {tiny} --keep-best --val-fraction 0", "needs validation rows"),
         ("sft_train.py --config none.yaml", "none.yaml does not exist"),
         ("dpo_train.py", "Run sft_train.py first"),
         ("dpo_train.py --loss ipo --label-smoothing 0.1", "does not apply"),

@@ -48,7 +48,7 @@ def logged(name, folder="out"):
 
 
 def in_turn(*scores):
-    """A reward that gives both held-out rows these scores, one at each check."""
+    """A reward that gives both validation rows these scores, one at each check."""
     left = iter([score for score in scores for _ in range(2)])
     return lambda reply: next(left)
 
@@ -76,7 +76,7 @@ def test_a_reward_and_the_rows_that_it_skips_change_neither_weights_nor_losses(s
 
     rows = [*WORKED, {"instruction": "Nor here?", "response": "No"}]
     sft(rows=rows, skip_bad_rows=True, **options)
-    assert "2 of the 3 held-out rows" in capsys.readouterr().out
+    assert "2 of the 3 validation rows" in capsys.readouterr().out
     sft("plain", rows, held_out)
     assert_same_weights("out", "plain", tolerance=0)
     assert logged("val_loss") == logged("val_loss", "plain")
@@ -88,7 +88,7 @@ def test_a_held_out_answer_has_a_loss_only_if_the_model_learns_to_write_answers(
     sft(held_out=ASKED, reward=["valid-json", (lambda reply, answer: answer[0][0], 0.5)])
     assert (logged("val_loss"), logged("val_reward")) == ([], [1.5] * 4)
     shown = capsys.readouterr()
-    assert "held out:  reward 1.500  reward_valid_json 0.000" in shown.out
+    assert "validation:  reward 1.500  reward_valid_json 0.000" in shown.out
     assert "learned as JSON" not in shown.out + shown.err
     panels = plot_run(read_run("out").initial_metrics, read_metrics("out"), {}).axes
     assert list(panels[1].lines[0].get_ydata()) == [1.5] * 4
@@ -129,7 +129,7 @@ def test_a_check_answers_100_prompts_at_most(sft):
 
 
 def test_a_run_that_could_score_nothing_is_refused(sft, monkeypatch):
-    with pytest.raises(UserError, match="--reward needs held-out rows"):
+    with pytest.raises(UserError, match="--reward needs validation rows"):
         sft(held_out=None, reward="no-repeats", val_fraction=0)
     with pytest.raises(UserError, match="plain text"):
         sft(rows=[{"text": f"Day {n}."} for n in range(9)], held_out=None, reward="no-repeats")
