@@ -106,32 +106,30 @@ class _Page:
 
 
 def draw_pipeline() -> Figure:
-    page = _Page(45.5)
-    page.outline(_Box(48.7, 14, 61, 26), BLUE, tint=0.03)
-    page.text(78, 3.3, "#The tutorial: four scripts", BLUE, "right")
-    base = page.box(8.2, 21, 14.4, "#Base model\nGPT-2, or from\n`pretrain.py")
-    data = page.box(29, 9.5, 18.5, "#1. Data\n`data_loader.py\nmakes batches", BLUE)
-    sft = page.box(29, 21, 18.5, "#2. SFT\n`sft_train.py\non those batches", BLUE)
-    dpo = page.box(50.3, 21, 16.5, "#3. DPO\n`dpo_train.py\non preference pairs", BLUE)
-    evaluation = page.box(70, 21, 15.3, "#4. Evaluation\n`evaluate.py\non held-out rows", BLUE)
-    rows = page.box(8.2, 9.5, 14.4, "#Rows of text\nprompts and\ntheir replies")
-    page.text(50.3, 11, "pairs made from the model's\nown replies, or from your file")
-    page.arrow((50.3, 13.4), dpo.top())
-    page.arrow(rows.right, data.left)
-    page.arrow(data.bottom(), sft.top())
+    page = _Page(52)
+    page.outline(_Box(48.7, 11.5, 61, 21), BLUE, tint=0.03)
+    page.text(78, 3.5, "#The four steps", BLUE, "right")
+    base = page.box(8.4, 16.5, 15.4, "#0. Pretraining\n`pretrain.py\nor take GPT-2")
+    data = page.box(29, 5.8, 18.5, "#1. Data\n`data_loader.py", BLUE)
+    sft = page.box(29, 16.5, 18.5, "#2. SFT\n`sft_train.py\nfrom good replies", BLUE)
+    dpo = page.box(50.3, 16.5, 16, "#3. DPO\n`dpo_train.py\nfrom pairs", BLUE)
+    evaluation = page.box(70, 16.5, 15.6, "#4. Evaluation\n`evaluate.py\nwhat changed?", BLUE)
+    page.arrow(data.bottom(), sft.top(), colour=BLUE, width=2)
     for start, end in pairwise((base, sft, dpo, evaluation)):
         page.arrow(start.right, end.left, colour=BLUE, width=2)
 
-    page.text(8.2, 40.5, "#Optional", GREEN)
-    reward = page.box(29, 40.5, 21.6, "#Reward model\n`reward_train.py\non preference pairs", GREEN)
-    grpo = page.box(56, 40.5, 16.5, "#GRPO\n`grpo_train.py\non prompts", GREEN)
-    rule = page.box(73.3, 40.5, 11.4, "or a rule in\n`rewards.py")
-    page.arrow(sft.bottom(-4), reward.top(-4), colour=GREEN, width=2)
-    page.arrow(sft.bottom(4), (33, 32), (56, 32), grpo.top(), colour=GREEN, width=2)
-    page.text(44.5, 30.4, "both start from the SFT model")
-    page.arrow(reward.right, grpo.left)
-    page.text(43.6, 38.8, "scores")
-    page.arrow(rule.left, grpo.right)
+    page.text(49, 25, "SFT comes first, for a teacher too")
+    reward = page.box(12, 34, 21, "#5. Reward model\n`reward_train.py\nfrom pairs", GREEN)
+    grpo = page.box(12, 47, 21, "#6. GRPO\n`grpo_train.py\nfrom a reward", GREEN)
+    practice = page.box(43, 34, 22, "#7. Practice\n`rejection_train.py\nfrom right answers", GREEN)
+    distill = page.box(68, 34, 21, "#8. Distillation\n`distill_train.py\nfrom a teacher", GREEN)
+    tools = page.box(43, 47, 22, "#9. Tools\n`--tools\npractice over several turns", GREEN)
+    for box in (reward, practice, distill):
+        page.arrow(sft.bottom(), (sft.x, 27), (box.x, 27), box.top(), colour=GREEN, width=2)
+    page.arrow(sft.bottom(), (sft.x, grpo.y), grpo.right, colour=GREEN, width=2)
+    page.arrow(practice.bottom(), tools.top(), colour=GREEN, width=2)
+    page.arrow(reward.bottom(), grpo.top())
+    page.text(13, 40.5, "can score", align="left")
     return page.figure
 
 

@@ -1,5 +1,11 @@
-"""Draws the chapters' explanatory pictures from the real code: python -m docs.draw"""
+"""Remakes the manual's pictures: python -m docs.draw
 
+The explanations are drawn from the real code. A run's picture comes from checkpoints/ or reports/
+in the working directory, and is left as it is if that run is not there.
+"""
+
+import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +15,38 @@ from data_loader import collate_fn, make_example, tokenize
 from docs.diagrams import DIAGRAMS
 from dpo_train import dpo_loss
 from gpt import GPT
+from support.checkpoint.run_file import read_metrics, run_in
+from support.evaluation.experiments import plot_practice
 from support.lm.templates import Template
 from support.rows.records import IGNORE, Record, ask
 from support.run.plot import BLUE, GREEN, GREY, ORANGE, new_figure
 from utils import load_tokenizer
 
 IMAGES = Path(__file__).parent / "images"
+CHECKPOINTS, REPORTS = Path("checkpoints"), Path("reports")
+
+# For each picture: its run, and for each panel the metrics that the chapter reads.
+LOSS = {"Loss": ["loss"], "Learning rate": ["learning_rate"]}
+CURVES = {
+    "pretrain_loss": ("pretrain", LOSS),
+    "loss": ("sft", LOSS),
+    "reward_margin": (
+        "dpo",
+        {"Implicit reward": ["chosen_reward", "rejected_reward"], "Margin": ["margin"]},
+    ),
+    "grpo": ("grpo", {"Reward": ["reward"], "Entropy per token": ["entropy"]}),
+}
+RACES = {
+    "practice": ("sft", "control", "rejection", "dpo", "grpo"),
+    "distillation": ("sft", "control", "teacher", "distill"),
+}
+# For each panel of the README's picture: its folder in reports/, and the models beside the control.
+PRACTISED = {"rejection": "rejection\nsampling", "dpo": "DPO", "grpo": "GRPO"}
+HEADLINES = {
+    "Practice: GPT-2 writes SQL": ("practice", PRACTISED),
+    "A teacher: the same, with no reward": ("practice", {"distill": "distillation"}),
+    "A tool: SmolLM2 queries a database": ("tools", PRACTISED),
+}
 
 
 @torch.no_grad()
@@ -93,6 +125,91 @@ def draw_beta() -> Any:
     return figure
 
 
+def draw_curves(folder: Path, panels: dict[str, list[str]]) -> Any:
+    if not (run := run_in(folder)):
+        return None
+    lines = [{"step": 0, **run.initial_metrics}, *read_metrics(folder)]
+    figure, axes = new_figure(len(panels), len(panels))
+    figure.set_size_inches(9.5, 3.4)
+    for panel, (title, names) in zip(axes, panels.items(), strict=True):
+        for name in names:
+            side = name.partition("_")[0]
+            colour = {"chosen": GREEN, "rejected": ORANGE}.get(side, BLUE)
+            for key, rows, style, alpha in (
+                (name, "training", ".-", 0.45),
+                (f"val_{name}", "validation", "o--", 1.0),
+            ):
+                if points := [(line["step"], line[key]) for line in lines if key in line]:
+                    label = f"{side}, {rows}" if len(names) > 1 else rows
+                    curve = zip(*points, strict=True)
+                    panel.plot(*curve, style, color=colour, alpha=alpha, label=label)
+        panel.set(title=title, xlabel="step")
+        panel.xaxis.get_major_locator().set_params(integer=True)
+        if len(panel.lines) > 1:
+            panel.legend(frameon=False, fontsize="small", ncols=len(names), columnspacing=1)
+    return figure
+
+
+def read_results(folder: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The runs of practice.py, and their test scores. Both are empty if it has not run."""
+    if not (path := REPORTS / folder / "results.json").exists():
+        return {}, {}
+    results = json.loads(path.read_bytes())
+    return results["runs"], results["files"]["test"]
+
+
+def draw_race(names: tuple[str, ...]) -> Any:
+    runs, test = read_results("practice")
+    return plot_practice({n: runs[n] for n in names}, test) if set(names) <= set(runs) else None
+
+
+def draw_headlines() -> Any:
+    panels = {}
+    for title, (folder, labels) in HEADLINES.items():
+        test = read_results(folder)[1]
+        if trained := {labels[name]: test[name]["right"] for name in labels if name in test}:
+            panels[title] = {"SFT alone": test["control"]["right"], **trained}
+    if not panels:
+        return None
+    figure, axes = new_figure(len(panels), len(panels), height=3.2)
+    for panel, (title, marks) in zip(axes, panels.items(), strict=True):
+        for x, (label, right) in enumerate(marks.items()):
+            panel.bar(label, right["value"], 0.65, color=BLUE if x else GREY)
+            panel.plot([x, x], [right["low"], right["high"]], color="black")
+            panel.text(x, right["high"] + 0.02, f"{right['value']:.0%}", ha="center", weight="bold")
+        panel.set(title=title, ylim=(0, 1.1))
+        panel.yaxis.set_major_formatter("{x:.0%}")
+        panel.grid(False, axis="x")
+    axes[0].set_ylabel("New questions answered right")
+    return figure
+
+
+def photograph_report(report: Path) -> None:
+    """The verdict and the leading metrics, as Chromium shows them."""
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(offline=True, viewport={"width": 1100, "height": 1})
+        page.goto(report.resolve().as_uri())
+        height = page.get_by_text("The other metrics").evaluate("each => each.offsetTop")
+        page.set_viewport_size({"width": 1100, "height": height})
+        page.screenshot(path=IMAGES / "report.png")
+
+
+def main() -> None:
+    explanations = (draw_attention, draw_mask, draw_beta, *DIAGRAMS)
+    figures = {draw.__name__.removeprefix("draw_"): draw() for draw in explanations}
+    figures |= {name: draw_curves(CHECKPOINTS / run, of) for name, (run, of) in CURVES.items()}
+    figures |= {name: draw_race(models) for name, models in RACES.items()}
+    for name, figure in (figures | {"headlines": draw_headlines()}).items():
+        if figure:
+            figure.savefig(IMAGES / f"{name}.png")
+    if (mistakes := REPORTS / "break_it.png").exists():
+        shutil.copy(mistakes, IMAGES)
+    if (report := REPORTS / "report.html").exists():
+        photograph_report(report)
+
+
 if __name__ == "__main__":
-    for draw in (draw_attention, draw_mask, draw_beta, *DIAGRAMS):
-        draw().savefig(IMAGES / f"{draw.__name__.removeprefix('draw_')}.png")
+    main()
