@@ -44,8 +44,8 @@ RACES = {
 PRACTISED = {"rejection": "rejection\nsampling", "dpo": "DPO", "grpo": "GRPO"}
 HEADLINES = {
     "Practice: GPT-2 writes SQL": ("practice", PRACTISED),
-    "A teacher: the same, with no reward": ("practice", {"distill": "distillation"}),
-    "A tool: SmolLM2 queries a database": ("tools", PRACTISED),
+    "A teacher: the same task": ("practice", {"distill": "distillation"}),
+    "A tool: SmolLM2 asks a database": ("tools", PRACTISED),
 }
 
 
@@ -176,7 +176,7 @@ def draw_headlines() -> Any:
         for x, (label, right) in enumerate(marks.items()):
             panel.bar(label, right["value"], 0.65, color=BLUE if x else GREY)
             panel.plot([x, x], [right["low"], right["high"]], color="black")
-            panel.text(x, right["high"] + 0.02, f"{right['value']:.0%}", ha="center", weight="bold")
+            panel.text(x, right["high"] + 0.03, f"{right['value']:.0%}", ha="center", weight="bold")
         panel.set(title=title, ylim=(0, 1.1))
         panel.yaxis.set_major_formatter("{x:.0%}")
         panel.grid(False, axis="x")
