@@ -26,10 +26,9 @@ IMAGES = Path(__file__).parent / "images"
 CHECKPOINTS, REPORTS = Path("checkpoints"), Path("reports")
 
 # For each picture: its run, and for each panel the metrics that the chapter reads.
-LOSS = {"Loss": ["loss"], "Learning rate": ["learning_rate"]}
 CURVES = {
-    "pretrain_loss": ("pretrain", LOSS),
-    "loss": ("sft", LOSS),
+    "pretrain_loss": ("pretrain", {"Loss": ["loss"]}),
+    "loss": ("sft", {"Loss": ["loss"], "Learning rate": ["learning_rate"]}),
     "reward_margin": (
         "dpo",
         {"Implicit reward": ["chosen_reward", "rejected_reward"], "Margin": ["margin"]},
@@ -130,7 +129,7 @@ def draw_curves(folder: Path, panels: dict[str, list[str]]) -> Any:
         return None
     lines = [{"step": 0, **run.initial_metrics}, *read_metrics(folder)]
     figure, axes = new_figure(len(panels), len(panels))
-    figure.set_size_inches(9.5, 3.4)
+    figure.set_size_inches(3 + 3.25 * len(panels), 3.8)
     for panel, (title, names) in zip(axes, panels.items(), strict=True):
         for name in names:
             side = name.partition("_")[0]
@@ -146,7 +145,7 @@ def draw_curves(folder: Path, panels: dict[str, list[str]]) -> Any:
         panel.set(title=title, xlabel="step")
         panel.xaxis.get_major_locator().set_params(integer=True)
         if len(panel.lines) > 1:
-            panel.legend(frameon=False, fontsize="small", ncols=len(names), columnspacing=1)
+            panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2, frameon=False)
     return figure
 
 
