@@ -35,6 +35,7 @@ from support.lm.devices import set_up_machine
 from support.lm.models import Model, load_model
 from support.outputs import check_outputs, write_results
 from support.reward.loading import scoring_flags
+from support.rows.reading import read_data_file
 from support.rows.records import prompt_text
 from support.settings import GPT2, MachineSettings, OutputSettings, Rewards, ToolSettings
 from utils import Sampling
@@ -115,7 +116,11 @@ def examine(
     """Each model's greedy replies to the file, and the share of them that the reward passes."""
     models, machine = [str(settings.output_dir / name) for name in names], set_up_machine(settings)
     shared = {flag: getattr(settings, flag) for flag in ("reward", "tools", "max_turns")}
-    wanted = EvaluateSettings(models=models, data=(file,), max_rows=10**9, **shared)
+    wanted = EvaluateSettings(
+        models=models, data=(file,), ignore_keys=("kind",), max_rows=10**9, **shared
+    )
+    records = read_data_file(file, needs_reply=False).records
+    kind_of = {record.key: record.columns.get("kind") for record in records}
     lineup = choose_lineup(wanted, REWARDS)  # it leaves out any row that a model trained on
     if not (reward := lineup.check and lineup.reward):
         raise UserError("The reward must give a right reply 1 and a wrong one 0. Change --reward.")
@@ -135,7 +140,7 @@ def examine(
             mark(row, [], reward, lineup.check)  # as evaluate.py does
             shown = {"prompt": prompt_text(record.prompt), "reply": reply.text, "right": row.right}
             marked.append(shown | ({"transcript": reply.transcript} if tools else {}))
-            if kind := record.columns.get("kind"):
+            if kind := kind_of.get(record.key):
                 kinds.setdefault(str(kind), []).append(bool(row.right))
         tallies[name] = by_prompt(mean_of(m["right"] for m in marked), [row.key for row in rows])
         found[name] = {"right": estimate(tallies[name]), "replies": marked}

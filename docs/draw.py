@@ -18,7 +18,8 @@ from gpt import GPT
 from support.checkpoint.run_file import read_metrics, run_in
 from support.evaluation.experiments import plot_practice
 from support.lm.templates import Template
-from support.rows.records import IGNORE, Record, ask
+from support.lm.tool_turns import calling_turn
+from support.rows.records import IGNORE, Record, Turn, ask
 from support.run.plot import BLUE, GREEN, GREY, ORANGE, new_figure
 from utils import load_tokenizer
 
@@ -100,6 +101,33 @@ def draw_mask() -> Any:
                 panel.text(x, y, spelled(token), ha="center", va="center", fontsize=8)
     panel.set_title("Blue is read, green is learned, and grey is neither", fontsize="medium")
     panel.set_xlim(-1.4, len(ids) - 0.4)
+    panel.axis("off")
+    return figure
+
+
+def draw_episode() -> Any:
+    """A transcript in the short form for tools, one line of the template after another."""
+    turns = [*ask("How many cars painted like OJ-1680 are there?")]
+    for sql, result in (
+        ("SELECT color FROM cars WHERE plate = 'OJ-1680'", "silver"),
+        ("SELECT COUNT(*) FROM cars WHERE color = 'silver'", "333"),
+    ):
+        call = {"name": "query", "arguments": {"sql": sql}}
+        turns += [calling_turn("", [call]), Turn("tool", result)]
+    template = Template("chatml", load_tokenizer())
+    ids, labels = tokenize(Record(tuple(turns), "There are 333 of them."), template)
+
+    figure, [panel] = new_figure(1, 1)
+    figure.set_size_inches(8.6, 3.9)
+    x = y = 0
+    for token, label in zip(ids, labels, strict=True):
+        text = template.tokenizer.decode([token])
+        shown, colour = text.replace("\n", "\\n"), "#cfe5f3" if label == IGNORE else "#a6e3c8"
+        panel.barh(y, len(shown) - 0.15, 0.85, x, color=colour)
+        for place, letter in enumerate(shown, start=x):
+            panel.text(place + 0.4, y, letter, ha="center", va="center", family="monospace")
+        x, y = (0, y - 1) if "\n" in text else (x + len(shown), y)
+    panel.set_title("Green is learned, and blue is only read", fontsize="medium")
     panel.axis("off")
     return figure
 
@@ -197,7 +225,7 @@ def photograph_report(report: Path) -> None:
 
 
 def main() -> None:
-    explanations = (draw_attention, draw_mask, draw_beta, *DIAGRAMS)
+    explanations = (draw_attention, draw_mask, draw_episode, draw_beta, *DIAGRAMS)
     figures = {draw.__name__.removeprefix("draw_"): draw() for draw in explanations}
     figures |= {name: draw_curves(CHECKPOINTS / run, of) for name, (run, of) in CURVES.items()}
     figures |= {name: draw_race(models) for name, models in RACES.items()}

@@ -97,7 +97,7 @@ def test_every_command_parses(page, monkeypatch):
     for line in [*lines, *re.findall(r"`(python [^`]+)`", prose(page))]:
         if found := re.match(r"(?:python|torchrun.*?|accelerate.*?) (\S+\.py)(.*)", line):
             script, flags = found.groups()
-        elif found := re.match(r"python -m (benchmarks\.\w+)(.*)", line):
+        elif found := re.match(r"python -m ((?:benchmarks|tool_use)\.\w+)(.*)", line):
             script, flags = f"{found[1].replace('.', '/')}.py", found[2]
         elif found := re.match(r"fine-tune-llm (\w\S*)(.*)", line):
             script, flags = SCRIPTS[found[1]][0], found[2]

@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from conftest import ADDING
 from test_docs import CHAPTERS, FENCE, read
 
 from support.rows.reading import PROJECT, SHIPPED_DATA, SHIPPED_PAIRS
@@ -29,6 +30,8 @@ COMMANDS = [
     "distill_train.py --teacher checkpoints/sft --data questions.jsonl --val-fraction 0 "
     "--learn-from probabilities --max-steps 1 --max-new-tokens 4",
     "break_it.py mask-by-pad-id --model {tiny} --max-steps 1 --max-rows 1",
+    "grpo_train.py --model {tiny} --data rows.jsonl --reward one-sentence --tools tools.py "
+    "--max-steps 1 --batch-size 2 --max-new-tokens 100 --check-prompts 0 --val-fraction 0",
 ]
 
 
@@ -56,6 +59,7 @@ def quoted_lines():
 def test_the_steps_execute_every_quoted_line(tiny, monkeypatch):
     Path("rows.jsonl").write_bytes(b"".join(SHIPPED_DATA.read_bytes().splitlines(True)[:30]))
     Path("questions.jsonl").write_text('{"instruction": "What is a heap?"}')
+    Path("tools.py").write_text(ADDING)
     quoted, executed = set(quoted_lines()), set()
     watched = {str(PROJECT / file): file for file, _ in quoted}
 

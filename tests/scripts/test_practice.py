@@ -23,6 +23,7 @@ def settings(tiny, monkeypatch):
     Path("task").mkdir()
     for name in FILES:
         rows = [{"instruction": f"{name} {n}?", "response": f"It is {n}."} for n in range(12)]
+        rows = [row | {"kind": "early" if n < 4 else "late"} for n, row in enumerate(rows)]
         write_jsonl(Path("task", f"{name}.jsonl"), rows)
     Path("mine.py").write_text("def odd(reply): return len(reply) % 2")
     for name, method in practice.METHODS.items():
@@ -57,6 +58,7 @@ def test_every_method_starts_from_one_sft_model_and_is_scored_on_the_same_rows(
     assert [12 * each["right"]["value"] for each in test.values()] == pytest.approx([3, 6, 9, 3, 0])
     assert test["rejection"]["over_sft"]["value"] == pytest.approx(6 / 12)
     assert test["rejection"]["over_control"]["value"] == pytest.approx(3 / 12)
+    assert [each["value"] for each in test["sft"]["kinds"].values()] == [0.75, 0]
     assert "over_control" not in test["control"]
     assert test["dpo"]["replies"][1] == {"prompt": "test 1?", "reply": "x", "right": True}
     for name in ("control", "rejection", "dpo", "grpo"):
