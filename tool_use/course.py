@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import practice
-from support.commands import typed_path
 from support.console import say
 from support.errors import first_line
 from support.lm.tool_turns import ERROR
 from support.outputs import check_outputs, writing
 from support.settings import Rewards
 
-FOLDER = typed_path(Path(__file__).parent)
+FOLDER = Path(__file__).resolve().parent
 ROWS = {"worked": 48, "validation": 60, "test": 201, "practice": 1200}
 
 

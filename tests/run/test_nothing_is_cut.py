@@ -85,15 +85,20 @@ def chat_model():
 @pytest.fixture
 def asked(monkeypatch):
     """(prompt, max_new_tokens) for each reply that generate.py then writes."""
-    found, stream = [], generate.stream_tokens
+    found, stream, roll_out = [], generate.stream_tokens, generate.roll_out
 
     def watched(model, prompts, stop_ids, sampling, *rest, **options):
         decode = load_tokenizer(model.name_or_path).decode
         found.extend((decode(ids), sampling.max_new_tokens) for ids in prompts)
         return stream(model, prompts, stop_ids, sampling, *rest, **options)
 
-    for module in ("generate", "rollouts"):
-        monkeypatch.setattr(f"{module}.stream_tokens", watched)
+    def watched_batch(*arguments, **options):
+        with pytest.MonkeyPatch.context() as patch:  # training's own samples go this way too
+            patch.setattr("rollouts.stream_tokens", watched)
+            return roll_out(*arguments, **options)
+
+    monkeypatch.setattr(generate, "stream_tokens", watched)
+    monkeypatch.setattr(generate, "roll_out", watched_batch)
     return found
 
 

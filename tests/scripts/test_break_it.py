@@ -95,4 +95,5 @@ def test_the_script_runs_each_mistake_beside_the_right_run(tiny, monkeypatch):
     assert dpo["right"][0] == dpo["high-rate"][0] == ln_2
     assert dpo["dropout"][0] != ln_2
     assert dpo["high-rate"][1] != dpo["right"][1]
+    assert drawn["Tools"]["learn-the-tool"] != drawn["Tools"]["right"]
     assert Path("reports/break_it.png").is_file()
