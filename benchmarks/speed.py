@@ -126,8 +126,10 @@ class Benchmark:
                 flags += [_CARS_REWARD] if has_tools else [_SQL_REWARD, "--max-new-tokens", 64]
             if method == "distill":
                 flags += ["--learn-from", "probabilities"]
-            elif not has_tools:
+            elif method != "grpo":
                 flags += ["--template", "none"]
+            elif not has_tools:
+                flags += ["--prompt-column", "question", "--ignore-keys", "prompt"]
             flags += ["--eval-every", 10**9] * (method != "dpo")  # DPO checks itself, as for users
             env = {"THP_MEM_ALLOC_ENABLE": "0"} if who == OURS_PLAIN else {}
             cost = run(PRODUCTS, f"{method}_train.py", *flags, env=env)
@@ -208,7 +210,11 @@ class Benchmark:
             raise UserError("GRPO is timed on the SQL task. Run practice.py first.")
         records = read_data_file(_SQL_ROWS, needs_reply=False).records
         rows = (
-            {"prompt": self.row(record)["prompt"], "answer": record.answer}
+            {
+                "prompt": self.row(record)["prompt"],
+                "question": prompt_text(record.prompt),  # ours would trim a prompt beside an answer
+                "answer": record.answer,
+            }
             for record in records[: self.settings.grpo_steps * _GRPO_BATCH]
         )
         self.race("grpo", self.write("grpo", rows), side_repeats=0)
