@@ -12,11 +12,11 @@ from quickstart import STEPS
 from support.cli import run_script
 from support.console import say, show_table
 from support.lm.hub import model_folder
-from support.settings import GPT2, Checked, Precision
+from support.settings import GPT2, Precision
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(Checked):
+class Settings:
     commits: tuple[str, ...] = ()
     """Commits, branches or tags to time as well as the working tree."""
     precision: Precision = "fp32"

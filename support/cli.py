@@ -167,12 +167,12 @@ def _value(setting: Field[Any], words: list[Any]) -> Any:
         with suppress(ValueError, TypeError):  # the check says what is wrong with it
             values = list(map(number, values))
     if _takes_several(kinds):
-        return values
+        return as_declared(setting.name, values, setting.type)
     if Path in kinds and len(values) > 1:  # to keep the last could drop a file's rows unnoticed
         raise UserError(
             f"{flag(setting.name)} takes one name. Give it once, with one file or folder."
         )
-    return values[-1]
+    return as_declared(setting.name, values[-1], setting.type)
 
 
 def _kinds(declared: Any) -> list[Any]:

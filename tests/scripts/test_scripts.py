@@ -15,8 +15,9 @@ import torch
 from conftest import load, read_jsonl, save_tiny
 from torch.utils.data import DataLoader
 
+from benchmarks import tutorial
 from data_loader import create_dataloader
-from support import commands
+from support import cli, commands
 from support.checkpoint.run_file import read_run
 from support.cli import run_script
 from support.errors import UserError
@@ -197,3 +198,9 @@ def test_a_tilde_is_the_home_folder_and_a_hint_quotes_its_paths(monkeypatch, tmp
     assert parsed[0].output_dir == tmp_path / "my runs"
     hint = commands.command("dpo_train.py", "--model", "my runs")
     assert shlex.split(hint) == ["python", "dpo_train.py", "--model", "my runs"]
+
+
+def test_a_flag_gets_its_type_even_in_settings_that_check_nothing(monkeypatch):
+    monkeypatch.setattr("sys.argv", ["tutorial.py", "--output-dir", "kept", "--commits", "a"])
+    parsed = cli._parse(tutorial.Settings, None)
+    assert (parsed.output_dir, parsed.commits) == (Path("kept"), ("a",))
