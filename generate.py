@@ -11,13 +11,14 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 from pydantic import PositiveInt
 
 from rollouts import roll_out
-from support.answers import Answer, check_answers_path, writing_answers
+from support.answers import Answer, check_answers_path, write_answers
 from support.checkpoint.opening import latest_checkpoint, open_checkpoint
 from support.checkpoint.recipe import fingerprint
 from support.checkpoint.run_file import read_run
@@ -26,15 +27,13 @@ from support.console import count, counting, say, say_aside, warn
 from support.data.inheriting import inherit
 from support.data.lengths import newest_turns, reply_limit
 from support.errors import UserError
-from support.lm.constraints import Constraint, ConstraintSettings, read_schema
-from support.lm.decoding import context_length
-from support.lm.devices import Machine, set_up_machine
+from support.lm.constraints import ConstraintSettings, read_schema
+from support.lm.devices import set_up_machine
 from support.lm.hub import weights_fingerprint
-from support.lm.models import Model, load_model
-from support.lm.templates import Template
+from support.lm.models import load_model
 from support.lm.tool_turns import as_short_text
 from support.reward.answers import labels_miss
-from support.reward.tools import Tools, load_tools
+from support.reward.tools import load_tools
 from support.rows.fields import as_text
 from support.rows.reading import read_data_file, read_prompts
 from support.rows.records import Prompt, Record, Turn, ask, with_system
@@ -72,9 +71,6 @@ class _ReplySettings(ConstraintSettings, Sampling, MachineSettings):
     data or in --data, with room to spare, else 256."""
 
 
-_Settings = TypeVar("_Settings", bound=_ReplySettings)
-
-
 @dataclass(frozen=True, kw_only=True)
 class GenerateSettings(OutputSettings, _ReplySettings):
     prompt: str | None = None
@@ -89,75 +85,63 @@ class GenerateSettings(OutputSettings, _ReplySettings):
     """Where the answers to --data go, as JSON Lines. By default answers.jsonl."""
 
 
-class _Loaded(NamedTuple):
-    model: Model
-    template: Template
-    machine: Machine
-    system: str | None
-    reply_limit: int | None  # that its training data called for
-    remembers: bool  # whether a chat's earlier turns are part of its prompt
-    constraint: Constraint | None
-    tools: Tools | None
+class Speaker:
+    """A checkpoint, loaded with all that decides its replies."""
 
-    def with_limit(self, settings: _Settings, rows: Sequence[Record] = ()) -> _Settings:
-        needed = reply_limit(rows, self.template, with_calls=bool(self.tools))
-        limits = filter(None, (self.reply_limit, needed))
-        return filled_in(settings, {"max_new_tokens": max(limits, default=USUAL_REPLY)})
+    def __init__(self, settings: _ReplySettings, quiet: bool, rows: Sequence[Record] = ()) -> None:
+        """Its replies get room for the answers of `rows`."""
+        self.machine = set_up_machine(settings)
+        name = settings.model or latest_checkpoint(*_STAGES)
+        opened = open_checkpoint(name, settings.template, system=settings.system)
+        self.template, self.system, self.context = opened.template, opened.system, opened.context
+        self.remembers = self.template.name != "none" and opened.multi_turn  # a chat's turns
+        schema = read_schema(settings.schema)
+        self.constraint = settings.constraint(self.template, opened.run, schema)
+        self.tools = load_tools(settings)
+        if self.tools:
+            self.tools.check(self.template)
+        self.model = load_model(name, self.template, self.machine, quiet)
+        if self.constraint and (labels := self.constraint.labels) and not quiet:
+            say(f"It chooses among its {len(labels):,} labels. See --unconstrained.")
+        limits = opened.limit_with(settings), reply_limit(rows, self.template, bool(self.tools))
+        limit = max(filter(None, limits), default=USUAL_REPLY)
+        self.settings = filled_in(settings, {"max_new_tokens": limit})
 
     def prompt(self, question: Prompt, earlier: tuple[Turn, ...] = ()) -> Prompt:
         if isinstance(question, str):
             text = as_text(question, "prompt")
             question = text if self.template.name == "none" else earlier + ask(text)
-        prompt = with_system(question, self.system)
-        return self.tools.opening(prompt) if self.tools else prompt
+        return with_system(question, self.system)
+
+    def fit(self, prompt: Prompt) -> tuple[Prompt, int]:
+        """The prompt as the model gets it, and how many turns it has lost. Old turns make way for
+        the reply, up to half of the context. The system prompt and the last question stay."""
+        whole = self.tools.opening(prompt) if self.tools else prompt
+        room = self.context - min(self.settings.max_new_tokens, self.context // 2)
+        kept = newest_turns(whole, self.template, room)
+        return kept, len(whole) - len(kept)
 
     def refusal(self, prompt: Prompt, name: str) -> str:
         """Nothing, if there is room for a reply. A prompt that lost its start would be another."""
-        length, context = (
-            len(self.template.encode_prompt(prompt)),
-            context_length(self.model.config),
-        )
-        if length < context:
+        if (length := len(self.template.encode_prompt(prompt))) < self.context:
             return ""
         return (
-            f"{name} comes to {length:,} tokens, and the model reads {context:,} with its reply. "
-            "Shorten it, or choose a --model with a longer context."
+            f"{name} comes to {length:,} tokens, and the model reads {self.context:,} with its "
+            "reply. Shorten it, or choose a --model with a longer context."
         )
-
-
-def _load(settings: _ReplySettings, quiet: bool) -> _Loaded:
-    machine = set_up_machine(settings)
-    name = settings.model or latest_checkpoint(*_STAGES)
-    opened = open_checkpoint(name, settings.template, system=settings.system)
-    constraint = settings.constraint(opened.template, opened.run, read_schema(settings.schema))
-    if tools := load_tools(settings):
-        tools.check(opened.template)
-    model = load_model(opened.name, opened.template, machine, quiet)
-    if constraint and constraint.labels and not quiet:
-        say(f"It chooses among its {len(constraint.labels):,} labels. See --unconstrained.")
-    remembers = opened.template.name != "none" and opened.multi_turn
-    limit = opened.limit_with(settings)
-    return _Loaded(
-        model, opened.template, machine, opened.system, limit, remembers, constraint, tools
-    )
 
 
 # One reply at a time
 
 
-def next_tokens(
-    model: Model,
-    template: Template,
-    prompt_ids: list[int],
-    sampling: Sampling,
-    constraint: Constraint | None = None,
-) -> Iterator[int]:
+def next_tokens(speaker: Speaker, prompt_ids: list[int]) -> Iterator[int]:
     """A reply ends where the context does. Plain text goes on from its own last part."""
+    template, constraint = speaker.template, speaker.constraint
     new: list[int] = []
-    while (left := sampling.max_new_tokens - len(new)) and not template.has_stopped(new):
-        rest = replace(sampling, max_new_tokens=left)
+    while (left := speaker.settings.max_new_tokens - len(new)) and not template.has_stopped(new):
+        rest = replace(speaker.settings, max_new_tokens=left)
         for _, token in stream_tokens(
-            model, [prompt_ids + new], template.stop_ids, rest, constraint=constraint
+            speaker.model, [prompt_ids + new], template.stop_ids, rest, constraint=constraint
         ):
             new.append(token)
             yield token
@@ -165,20 +149,12 @@ def next_tokens(
             break
 
 
-def stream_reply(
-    model: Model,
-    template: Template,
-    prompt: Prompt,
-    settings: GenerateSettings,
-    machine: Machine,
-    constraint: Constraint | None = None,
-) -> str:
+def stream_reply(speaker: Speaker, prompt: Prompt) -> str:
     """Print a reply as it is written, and return it."""
-    prompt_ids = template.encode_prompt(prompt)
+    template, shown = speaker.template, ""
     reply: list[int] = []
-    shown = ""
-    with machine.autocast():
-        for token in next_tokens(model, template, prompt_ids, settings, constraint):
+    with speaker.machine.autocast():
+        for token in next_tokens(speaker, template.encode_prompt(prompt)):
             reply.append(token)
             text = template.decode_reply(reply, prompt).rstrip("\ufffd")  # half a character waits
             say(text[len(shown) :], end="")
@@ -190,12 +166,12 @@ def stream_reply(
     return text
 
 
-def _reply(loaded: _Loaded, prompt: Prompt, settings: GenerateSettings) -> str:
-    model, template, machine, *_ = loaded
-    if not loaded.tools:
-        return stream_reply(model, template, prompt, settings, machine, loaded.constraint)
-    with machine.autocast():
-        [episode] = roll_out(model, template, [prompt], settings, tools=loaded.tools)
+def _reply(speaker: Speaker, prompt: Prompt) -> str:
+    if not (tools := speaker.tools):
+        return stream_reply(speaker, prompt)
+    model, template = speaker.model, speaker.template
+    with speaker.machine.autocast():
+        [episode] = roll_out(model, template, [prompt], speaker.settings, tools=tools)
     for turn in episode.turns:
         say_aside(as_short_text(turn))
     say(episode.reply)
@@ -204,54 +180,35 @@ def _reply(loaded: _Loaded, prompt: Prompt, settings: GenerateSettings) -> str:
     return episode.reply
 
 
-def _chat(loaded: _Loaded, settings: GenerateSettings) -> None:
-    settings = loaded.with_limit(settings)
-    alone = "" if loaded.remembers else " Each is answered alone, without the earlier turns."
+def _chat(speaker: Speaker) -> None:
+    alone = "" if speaker.remembers else " Each is answered alone, without the earlier turns."
     say(f"Type a prompt.{alone} An empty line quits.")
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")  # a bad byte then costs only its line
     history: tuple[Turn, ...] = ()
-    while text := read_line():
+    while (text := read_line()).strip():
         if any("\ud800" <= character <= "\udfff" for character in text):
             warn(f"that line has a byte that is not {sys.stdin.encoding} text. Type it again.")
             continue
-        if refusal := loaded.refusal(loaded.prompt(text), "that prompt"):
+        prompt, forgotten = speaker.fit(speaker.prompt(text, history))
+        if refusal := speaker.refusal(prompt, "that prompt"):
             warn(refusal)
             continue
-        history = _turns_that_fit(loaded, history, text, settings)
-        reply = _reply(loaded, loaded.prompt(text, history), settings)
-        if loaded.remembers:
-            history += (*ask(text), Turn("assistant", reply))
+        if forgotten:
+            _warn_of_context(speaker, f"it forgets the oldest {forgotten} turns")
+        reply = _reply(speaker, prompt)
+        if speaker.remembers:
+            history = (*history[forgotten:], *ask(text), Turn("assistant", reply))
 
 
-def _turns_that_fit(
-    loaded: _Loaded, history: tuple[Turn, ...], text: str, sampling: Sampling
-) -> tuple[Turn, ...]:
-    """Whole exchanges are forgotten, the oldest first, so that the system prompt stays."""
-    context, kept = context_length(loaded.model.config), history
-    while kept:
-        ids = loaded.template.encode_prompt(loaded.prompt(text, kept))
-        if len(ids) <= _prompt_room(sampling, context):
-            break
-        kept = kept[2:]
-    if forgotten := len(history) - len(kept):
-        warn(
-            f"the model reads {context} tokens at most, so it forgets the oldest {forgotten} turns."
-        )
-    return kept
-
-
-def _prompt_room(sampling: Sampling, context: int) -> int:
-    """A conversation's old turns make way for the reply, up to half of the context."""
-    return context - min(sampling.max_new_tokens, context // 2)
+def _warn_of_context(speaker: Speaker, outcome: str) -> None:
+    warn(f"the model reads {speaker.context} tokens at most, so {outcome}.")
 
 
 def read_line() -> str:
-    try:
-        line = input("\n> ")
-    except EOFError:
-        return ""
-    return line if line.strip() else ""
+    with suppress(EOFError):
+        return input("\n> ")
+    return ""
 
 
 # Many replies at a time
@@ -273,57 +230,48 @@ def answer(
         (as_turns if isinstance(each, list) else as_text)(each, f"prompts[{index}]")
         for index, each in enumerate(prompts)
     ]
-    loaded = _load(settings, quiet=True)
-    settings = loaded.with_limit(settings)
-    fitted = _without_old_turns(loaded, list(map(loaded.prompt, questions)), settings)
+    speaker = Speaker(settings, quiet=True)
+    fitted = _fit_all(speaker, list(map(speaker.prompt, questions)))
     for index, prompt in enumerate(fitted):
-        if refusal := loaded.refusal(prompt, f"prompts[{index}]"):
+        if refusal := speaker.refusal(prompt, f"prompts[{index}]"):
             raise UserError(refusal)
-    return [each.reply or "" for batch in _in_batches(loaded, fitted, settings) for each in batch]
+    return [each.reply or "" for batch in _in_batches(speaker, fitted) for each in batch]
 
 
-def _without_old_turns(
-    loaded: _Loaded, prompts: Sequence[Prompt], sampling: Sampling
-) -> list[Prompt]:
-    """A conversation that is too long keeps its system prompt and its last question."""
-    context = context_length(loaded.model.config)
-    room = _prompt_room(sampling, context)
-    kept = [newest_turns(prompt, loaded.template, room) for prompt in prompts]
-    if shortened := sum(new != old for new, old in zip(kept, prompts, strict=True)):
-        lost = f"{count(shortened, 'prompt')} lost the oldest turns"
-        warn(f"the model reads {context} tokens at most, so {lost}.")
-    return kept
+def _fit_all(speaker: Speaker, prompts: Sequence[Prompt]) -> list[Prompt]:
+    fitted = list(map(speaker.fit, prompts))
+    if shortened := sum(lost > 0 for _, lost in fitted):
+        _warn_of_context(speaker, f"{count(shortened, 'prompt')} lost the oldest turns")
+    return [prompt for prompt, _ in fitted]
 
 
-def _in_batches(
-    loaded: _Loaded, prompts: Sequence[Prompt], settings: _ReplySettings, first: int = 0
-) -> Iterator[list[Answer]]:
+def _in_batches(speaker: Speaker, prompts: list[Prompt], first: int = 0) -> Iterator[list[Answer]]:
     """The replies to the prompts from `first` on, in their order. One that is too long has none."""
-    model, template, machine, *_ = loaded
-    context, prompt_ids = context_length(model.config), list(map(template.encode_prompt, prompts))
+    model, template, settings = speaker.model, speaker.template, speaker.settings
+    fits = [len(template.encode_prompt(prompt)) < speaker.context for prompt in prompts]
     cut_off = 0
     with counting("Answering", len(prompts) - first) as advance:
         for start in range(first, len(prompts), _ROWS_AT_A_TIME):
             rows = range(start, min(start + _ROWS_AT_A_TIME, len(prompts)))
-            fitting = [row for row in rows if len(prompt_ids[row]) < context]
+            fitting = [row for row in rows if fits[row]]
             batch, seed = [prompts[row] for row in fitting], settings.seed + start
             log_probs: list[list[float]] = [[] for _ in batch]
-            options: dict[str, Any] = {"constraint": loaded.constraint, "log_probs": log_probs}
-            with machine.autocast():
-                episodes = roll_out(model, template, batch, settings, seed, loaded.tools, **options)
+            options: dict[str, Any] = {"constraint": speaker.constraint, "log_probs": log_probs}
+            with speaker.machine.autocast():
+                played = roll_out(model, template, batch, settings, seed, speaker.tools, **options)
             advance(len(rows))
-            cut_off += sum(not each.stops for each in episodes)
+            cut_off += sum(not each.stops for each in played)
             found = {
                 row: Answer(each.stops, confidence(each.own(own), each.stops), each.reply)
-                for row, each, own in zip(fitting, episodes, log_probs, strict=True)
+                for row, each, own in zip(fitting, played, log_probs, strict=True)
             }
             yield [found.get(row, Answer()) for row in rows]
     if cut_off:
         warn(f"the reply was cut off for {count(cut_off, 'prompt')}. See --max-new-tokens.")
-    if too_long := [row for row, ids in enumerate(prompt_ids, start=1) if len(ids) >= context]:
+    if too_long := fits.count(False):
         warn(
-            f"the reply is null for {count(len(too_long), 'prompt')} that cannot fit the model's "
-            f"{context:,} tokens (first: line {too_long[0]:,} of the answers)."
+            f"the reply is null for {count(too_long, 'prompt')} that cannot fit the model's "
+            f"{speaker.context:,} tokens (first: line {fits.index(False) + 1:,} of the answers)."
         )
 
 
@@ -335,29 +283,23 @@ def _with_answers(reading: DataSettings) -> list[Record]:
 
 
 def _answer_file(settings: GenerateSettings) -> None:
-    name, output = (
-        settings.model or latest_checkpoint(*_STAGES),
-        settings.output or Path("answers.jsonl"),
-    )
+    name = settings.model or latest_checkpoint(*_STAGES)
+    output = settings.output or Path("answers.jsonl")
     shared = vars(settings).keys() & vars(DataSettings()).keys()
     given = DataSettings(**{key: getattr(settings, key) for key in shared})
     reading = inherit(given, read_run(name), name)
     check_answers_path(output, settings.overwrite, [*reading.data, settings.schema], name)
     rows, prompts = zip(*read_prompts(reading.data, reading), strict=True)
-    loaded = _load(replace(settings, model=name), quiet=False)
     answered = _with_answers(reading)
-    settings = loaded.with_limit(settings, answered)
-    for note in labels_miss(loaded.constraint, answered, "the model"):
+    speaker = Speaker(replace(settings, model=name), quiet=False, rows=answered)
+    for note in labels_miss(speaker.constraint, answered, "the model"):
         warn(note)
-    grammar = loaded.constraint and loaded.constraint.grammar
-    deciding = replace(settings, overwrite=False)
-    code = loaded.tools and loaded.tools.fingerprint
+    grammar = speaker.constraint and speaker.constraint.grammar
+    deciding = replace(settings, max_new_tokens=speaker.settings.max_new_tokens, overwrite=False)
+    code = speaker.tools and speaker.tools.fingerprint
     job = fingerprint(repr((rows, prompts, deciding, grammar, code, weights_fingerprint(name))))
-    with writing_answers(output, rows, job[:8], settings.overwrite) as answers:
-        asked = list(map(loaded.tools.opening, prompts)) if loaded.tools else prompts
-        fitted = _without_old_turns(loaded, asked, settings)
-        for replies in _in_batches(loaded, fitted, settings, first=answers.done):
-            answers.add(replies)
+    batches_from = partial(_in_batches, speaker, _fit_all(speaker, prompts))
+    write_answers(output, rows, batches_from, job[:8], settings.overwrite)
 
 
 def main(settings: GenerateSettings) -> None:
@@ -373,13 +315,13 @@ def main(settings: GenerateSettings) -> None:
     if settings.data:
         _answer_file(settings)
     elif settings.prompt:
-        loaded = _load(settings, quiet=True)
-        prompt = loaded.prompt(settings.prompt)
-        if refusal := loaded.refusal(prompt, "The prompt"):
+        speaker = Speaker(settings, quiet=True)
+        prompt, _ = speaker.fit(speaker.prompt(settings.prompt))
+        if refusal := speaker.refusal(prompt, "The prompt"):
             raise UserError(refusal)
-        _reply(loaded, prompt, loaded.with_limit(settings))
+        _reply(speaker, prompt)
     else:
-        _chat(_load(settings, quiet=False), settings)
+        _chat(Speaker(settings, quiet=False))
 
 
 if __name__ == "__main__":

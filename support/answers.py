@@ -5,8 +5,7 @@
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,52 +33,51 @@ def check_answers_path(
     check_outputs([path], overwrite, sources, [model], "--output")
 
 
-class Answers:
-    """Rows are added to a draft as they are answered. An earlier draft is continued."""
-
-    def __init__(self, draft: Path, rows: Sequence[Mapping[str, Any]]) -> None:
-        self.draft, self.rows = draft, rows
-        self.kept_as: dict[str, str] = {}  # new names for the rows' own keys that we need
-        for key in Answer._fields:
-            name = key
-            while any(name in row for row in rows):
-                name = self.kept_as[key] = f"original_{name}"
-        with draft.open("ab+") as file:
-            file.seek(0)
-            written = file.read()
-            file.truncate(written.rfind(b"\n") + 1)  # a kill may have left half a line
-        self.done = written.count(b"\n")
-
-    def add(self, replies: Sequence[Answer]) -> None:
-        rows, lines = self.rows[self.done : self.done + len(replies)], []
-        for row, answer in zip(rows, replies, strict=True):
-            own = {self.kept_as.get(key, key): value for key, value in row.items()}
-            line = own | answer._asdict()
-            lines.append(json.dumps(line, ensure_ascii=False, default=str) + "\n")
-        with self.draft.open("ab") as file:
-            file.write("".join(lines).translate(_ESCAPES).encode(errors="backslashreplace"))
-        self.done += len(replies)
-
-
-@contextmanager
-def writing_answers(
-    path: Path, rows: Sequence[Mapping[str, Any]], job: str, overwrite: bool
-) -> Iterator[Answers]:
-    """`job` is a fingerprint of all that decides the answers, so that no other work is mixed in."""
-    target = behind_link(path)
+def write_answers(
+    path: Path,
+    rows: Sequence[Mapping[str, Any]],
+    batches_from: Callable[[int], Iterable[Sequence[Answer]]],  # the row at which to start
+    job: str,
+    overwrite: bool,
+) -> None:
+    """Each batch is added to a draft, and an earlier draft is continued. `job` is a fingerprint of
+    all that decides the answers, so that no other work is mixed in."""
+    target, kept_as = behind_link(path), _new_names(rows)
     target.parent.mkdir(parents=True, exist_ok=True)
-    answers = Answers(target.with_name(f"{target.name}.{job}.partial"), rows)
-    for key, name in answers.kept_as.items():
-        warn(f'the rows have a "{key}" of their own, which is kept as "{name}".')
-    if answers.done:
-        say(f"Going on after the {count(answers.done, 'answer')} in {answers.draft}.")
+    draft = target.with_name(f"{target.name}.{job}.partial")
+    with draft.open("ab+") as file:
+        file.seek(0)
+        written = file.read()
+        file.truncate(written.rfind(b"\n") + 1)  # a kill may have left half a line
+    if done := written.count(b"\n"):
+        say(f"Going on after the {count(done, 'answer')} in {draft}.")
+    left = ({kept_as.get(key, key): value for key, value in row.items()} for row in rows[done:])
     try:
-        yield answers
+        for batch in batches_from(done):
+            with draft.open("ab") as file:
+                file.write(b"".join(_line(next(left) | answer._asdict()) for answer in batch))
     except BaseException:
-        if answers.draft.stat().st_size:
-            say(f"\nThe answers so far are in {answers.draft}. Run this again to go on.")
+        if draft.stat().st_size:
+            say(f"\nThe answers so far are in {draft}. Run this again to go on.")
         else:
-            answers.draft.unlink()
+            draft.unlink()
         raise
-    deliver({target: answers.draft}, overwrite)
+    deliver({target: draft}, overwrite)
     say(f"Saved {count(len(rows), 'answer')} in {path}.")
+
+
+def _new_names(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    """For those of the rows' own keys that an answer needs."""
+    kept_as = {}
+    for key in Answer._fields:
+        name = key
+        while any(name in row for row in rows):
+            name = kept_as[key] = f"original_{name}"
+        if name != key:
+            warn(f'the rows have a "{key}" of their own, which is kept as "{name}".')
+    return kept_as
+
+
+def _line(row: dict[str, Any]) -> bytes:
+    text = json.dumps(row, ensure_ascii=False, default=str).translate(_ESCAPES)
+    return text.encode(errors="backslashreplace") + b"\n"

@@ -192,9 +192,7 @@ def test_replies_that_were_cut_off_are_counted(lively, capsys):
 
 def prompts_of_a_chat(model, lines, monkeypatch):
     prompts = []
-    monkeypatch.setattr(
-        generate, "stream_reply", lambda model, _, prompt, *rest: prompts.append(prompt) or "Yes."
-    )
+    monkeypatch.setattr(generate, "stream_reply", lambda _, asked: prompts.append(asked) or "Yes.")
     monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))
     run(model)
     return [[turn.text for turn in prompt] for prompt in prompts]
@@ -268,9 +266,7 @@ def test_an_undecodable_byte_costs_the_chat_only_its_line(trained, monkeypatch, 
 
 def test_a_long_chat_forgets_whole_turns_says_so_and_keeps_its_system_prompt(monkeypatch, capsys):
     folder, prompts = save_tiny("short", n_positions=128), []
-    monkeypatch.setattr(
-        generate, "stream_reply", lambda model, _, prompt, *rest: prompts.append(prompt) or "Yes."
-    )
+    monkeypatch.setattr(generate, "stream_reply", lambda _, asked: prompts.append(asked) or "Yes.")
     monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(QUESTIONS)))
     run(folder, template="chatml", system="Be brief.", max_new_tokens=10)
     system, *turns = prompts[-1]
