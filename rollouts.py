@@ -9,6 +9,7 @@ import random
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import chain
 from statistics import fmean
 from typing import Any
@@ -79,7 +80,8 @@ def roll_out(
 ) -> list[Episode]:
     """Sample until the model ends its turn. If it has called a tool, add the result and go on."""
     prompts = [tools.opening(prompt) for prompt in prompts] if tools else prompts
-    episodes = [Episode(prompt, template.encode_prompt(prompt)) for prompt in prompts]
+    encode = cache(template.encode_prompt)  # the replies of a group share their prompt
+    episodes = [Episode(prompt, encode(prompt)) for prompt in prompts]
     unread: list[deque[int]] = [deque() for _ in prompts]
     asked, stop_ids = [episode.prompt_ids for episode in episodes], template.stop_ids
     tokens = stream_tokens(model, asked, stop_ids, sampling, seed, unread=unread, **options)
