@@ -41,7 +41,6 @@ CAREFUL = Sampling(temperature=0.7, top_k=40)
 WILD = Sampling(temperature=1.5, top_k=50)
 ORDINARY = Sampling(temperature=1.0, top_k=50)
 
-
 PAIR_FILES = ("pairs.jsonl", "held_out_pairs.jsonl")
 
 
@@ -214,9 +213,8 @@ def best_of_n(sampler: Sampler, records: Sequence[Record], reward: Scorer | None
     # All in one call, so that a prompt's samples share the work for as long as they agree.
     replies = sampler.replies([record for record in records for _ in range(n)], ORDINARY, 0)
     samples = [replies[turn::n] for turn in range(n)]
-    return best_and_worst(
-        records, samples, reward or Scorer(Term("on-topic", on_topic)), sampler.template
-    )
+    reward = reward or Scorer(Term("on-topic", on_topic))
+    return best_and_worst(records, samples, reward, sampler.template)
 
 
 SOURCES: dict[str, Callable[[Sampler, Sequence[Record], Scorer | None], Sides]] = {
@@ -240,10 +238,9 @@ def best_and_worst(
     sides = []
     for record, *replies in zip(records, *rounds, strict=True):
         texts = [template.decode_reply(reply, record.prompt) for reply in replies]
+        scores = reward.of_each(record, texts)
         # A reply that was cut off ranks below any that ended.
-        ranks = list(
-            zip(map(template.has_stopped, replies), reward.of_each(record, texts), strict=True)
-        )
+        ranks = list(zip(map(template.has_stopped, replies), scores, strict=True))
         sides.append((replies[ranks.index(max(ranks))], replies[ranks.index(min(ranks))]))
     return sides
 

@@ -64,7 +64,7 @@ class GroupReport:
         )
         if usual > self._full_marks / 2:
             return f"They get full marks from {self._name}, so {mastered}"
-        if self._full_marks < float("inf"):
+        if self._full_marks < math.inf:
             return f"They score {usual:.3g} by {self._name}. To get it started, {too_hard}"
         return f"They score {usual:.3g}. If that is high, {mastered} If it is low, {too_hard}"
 
@@ -92,7 +92,12 @@ def check_yield(
     if found >= min(8, len(records) / 10):
         say(f"By {reward.name}, {found} of the {len(records)} prompts got a better reply.")
         return
-    full = _with_full_marks(records, sides, template, reward)
+    full = sum(  # how many of the rejected sides have full marks
+        reward(record, template.decode_reply(ids, record.prompt), template.has_stopped(ids))
+        >= reward.full_marks
+        for record, (_, ids) in zip(records, sides, strict=True)
+        if reward.full_marks < math.inf
+    )
     if full < len(records) - full - found:
         cause = f"for {len(records) - full - found:,}, no reply scored higher than another"
         remedy = "Raise --num-samples, or use a --reward that gives partial credit."
@@ -105,19 +110,6 @@ def check_yield(
         f"There is nothing to learn by the reward {reward.name}. It gave {count(found, 'pair')} "
         f"from {count(len(records), 'prompt')}, since {cause}. Nothing was written, and the model "
         f"is as it was. {remedy}"
-    )
-
-
-def _with_full_marks(
-    records: list[Record], sides: _Sides, template: Template, reward: Scorer
-) -> int:
-    """How many of the rejected sides have them."""
-    if reward.full_marks == math.inf:
-        return 0
-    return sum(
-        reward(record, template.decode_reply(ids, record.prompt), template.has_stopped(ids))
-        >= reward.full_marks
-        for record, (_, ids) in zip(records, sides, strict=True)
     )
 
 

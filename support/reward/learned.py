@@ -54,20 +54,19 @@ class LearnedReward:
 
     @torch.no_grad()
     def scores(self, prompt: Prompt, replies: Sequence[str]) -> list[float]:
-        """Past the model's context, a sequence loses its start. Equal replies score the same."""
-        template, distinct = self._template, list(dict.fromkeys(replies))
-        start = template.encode_prompt(prompt)
-        kept = int(start[0] == template.bos)  # a BOS token stays
+        """Past the model's context, a sequence loses its start."""
+        start = self._template.encode_prompt(prompt)
+        kept = int(start[0] == self._template.bos)  # a BOS token stays
         sequences = [
-            start[:kept] + (start[kept:] + self._ending(r, prompt))[kept - self._context :]
-            for r in distinct
+            start[:kept] + (start[kept:] + self._ending(reply, prompt))[kept - self._context :]
+            for reply in replies
         ]
         size, found = max(_TOKENS_PER_BATCH // max(map(len, sequences)), 1), []
         for first in range(0, len(sequences), size):
             with self._machine.autocast():
                 hidden = last_hidden_states(self._model, sequences[first : first + size])
             found += apply_head(self._model, hidden).tolist()
-        return list(map(dict(zip(distinct, found, strict=True)).__getitem__, replies))
+        return found
 
 
 class SentimentJudge:

@@ -1,6 +1,5 @@
 """Finds the functions that --reward names, and the rows that they can score."""
 
-import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -15,7 +14,7 @@ from support.lm.hub import weights_fingerprint
 from support.reward.answers import is_json, words
 from support.reward.learned import LearnedReward
 from support.reward.scorer import Scorer, Term
-from support.reward.tools import load_tools, run_file, tool_flags
+from support.reward.tools import file_fingerprint, load_tools, run_file, tool_flags
 from support.rows.pair_files import check_pairs
 from support.rows.records import Record, fair_draw
 from support.settings import SFT_DIR, MachineSettings, Rewards, as_declared, is_sharded
@@ -47,14 +46,8 @@ def _term(source: Any, weight: float, rules: Rules, machine: MachineSettings | N
             raise UserError(f"{path} does not exist. Check the path in --reward.")
         if not callable(function := run_file(path).get(name)):
             raise UserError(f'{path} has no function "{name}". Check the name in --reward.')
-        digest = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
-        return Term(
-            source,
-            function,
-            weight,
-            digest,
-            f"{path.absolute().parent.resolve() / path.name}:{name}",
-        )
+        place = f"{path.absolute().parent.resolve() / path.name}:{name}"
+        return Term(source, function, weight, file_fingerprint(path), place)
     folder = Path(os.path.expanduser(source)).absolute()  # noqa: PTH111 (never raises)
     if source and (folder.is_dir() or folder.parent == SFT_DIR.parent.absolute()):
         model = LearnedReward(folder, machine or MachineSettings())
@@ -172,14 +165,11 @@ def load_replies_and_reward(settings: Any, rules: Rules) -> tuple[Data, Scorer |
 def read_with_reward(settings: Any, rules: Rules, needs: Needs) -> tuple[Data, Scorer | None]:
     """With the reward that the command names, which may take some of the file's columns."""
     needs = replace(needs, tools=load_tools(settings))
-    if not settings.reward:
-        return read_and_split(settings, settings.model, needs), None
-    reward = load_reward(settings.reward, rules, settings)
-    named, needs = (
-        replace(settings, reward=reward.setting),
-        replace(needs, reward_takes=reward.takes),
-    )
-    return read_and_split(named, settings.model, needs), reward
+    reward = load_reward(settings.reward, rules, settings) if settings.reward else None
+    if reward:
+        settings = replace(settings, reward=reward.setting)
+        needs = replace(needs, reward_takes=reward.takes)
+    return read_and_split(settings, settings.model, needs), reward
 
 
 def _usual_reward(data: Data, rules: Rules) -> Scorer | None:

@@ -75,10 +75,10 @@ def has_result(answer: Any) -> bool:
 def same_result(reply: str, answer: Any) -> bool:
     if not (reply.strip() and has_result(answer)):
         return False
-    wanted = ", ".join(map(as_text, answer)) if isinstance(answer, list) else answer
     if isinstance(answer, list):
+        answer = ", ".join(map(as_text, answer))
         reply = regex.sub(r"^\s*\[(.*)\]\s*$", r"\1", reply)  # else [1, 7] would be an interval
-    reply, wanted = _prepared(reply), _prepared(without_reasoning(wanted))
+    reply, wanted = _prepared(reply), _prepared(without_reasoning(answer))
     # Decimals are compared to six places, behind any zeros that a small answer starts with.
     zeros = max(map(len, regex.findall(r"(?<!\d)0?\.(0+)[1-9]", wanted)), default=0)
     return bool(_WORKER(reply, wanted, 6 + zeros, seconds=SECONDS, megabytes=MEGABYTES))

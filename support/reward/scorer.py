@@ -3,8 +3,8 @@
 import math
 import re
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import groupby
 from typing import Any, TypeVar, cast
 
@@ -42,7 +42,7 @@ def declares(**traits: Any) -> Callable[[Function], Function]:
     return decorate
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Term:
     """One function of a reward. If it declares nothing, only calling it can tell what it does."""
 
@@ -53,24 +53,13 @@ class Term:
     place: str | None = None  # a name that finds them from any working directory
 
     def __post_init__(self) -> None:
-        _ = self.arguments  # a function with other arguments is refused at once
-
-    @cached_property
-    def arguments(self) -> Arguments:
-        return Arguments(self.function, self.name)
-
-    @property
-    def is_declared(self) -> bool:
-        return isinstance(getattr(self.function, "traits", None), Traits)
-
-    @property
-    def traits(self) -> Traits:
-        return self.function.traits if self.is_declared else Traits(full_marks=math.inf)
-
-    @property
-    def reads_the_row(self) -> bool:
-        """A check of form alone, such as valid-json, does not."""
-        return self.traits.needs_answer if self.is_declared else self.arguments.reads_the_row
+        self.arguments = Arguments(self.function, self.name)
+        self.is_declared = isinstance(getattr(self.function, "traits", None), Traits)
+        self.traits = self.function.traits if self.is_declared else Traits(full_marks=math.inf)
+        # A check of form alone, such as valid-json, does not.
+        self.reads_the_row = (
+            self.traits.needs_answer if self.is_declared else self.arguments.reads_the_row
+        )
 
     def passes_or_fails(self, records: Sequence[Record]) -> bool:
         if self.is_declared:
@@ -136,11 +125,9 @@ class Term:
         return self._number(value, reply)
 
     def _number(self, value: Any, reply: str) -> float:
-        try:
+        with suppress(TypeError, ValueError, OverflowError):
             if not isinstance(value, str | bytes) and math.fabs(value) <= LARGEST_REWARD:
                 return float(value)
-        except (TypeError, ValueError, OverflowError):
-            pass
         raise self._failure(f"returned {excerpt(repr(value), 60)}", reply)
 
     def _failure(self, what: str, reply: str) -> UserError:
@@ -155,6 +142,7 @@ class Scorer:
         self.terms = terms
         self.name = sum_name([(term.name, term.weight) for term in terms])
         self.shown_name = sum_name([(shown_path(term.name), term.weight) for term in terms])
+        self.setting = [(term.place or term.name, term.weight) for term in terms]  # for run.json
         self.fingerprint = " ".join(filter(None, (term.fingerprint for term in terms))) or None
         self.needs_answer = any(term.traits.needs_answer for term in terms)
         self.reply_tokens = max(term.traits.reply_tokens for term in terms)
@@ -168,26 +156,15 @@ class Scorer:
             for term in terms
             if term.weight > 0
         )
-
-    @property
-    def setting(self) -> list[tuple[str, float]]:
-        """As a run records it."""
-        return [(term.place or term.name, term.weight) for term in self.terms]
-
-    @property
-    def model(self) -> Any:
-        """The reward model, if this is one alone."""
-        function = self.terms[0].function
-        return function if len(self.terms) == 1 and hasattr(function, "scores") else None
-
-    @cached_property
-    def parts(self) -> dict[str, Term]:
-        """The terms of a sum, by the metric that each is logged as. So no name holds a path."""
-        names = [re.split(r"[/\\:]", term.name.rstrip("/\\"))[-1] for term in self.terms]
-        return {
+        # The reward model, if this is one alone.
+        first = terms[0].function
+        self.model = first if len(terms) == 1 and hasattr(first, "scores") else None
+        # The terms of a sum, by the metric that each is logged as. So no name holds a path.
+        names = [re.split(r"[/\\:]", term.name.rstrip("/\\"))[-1] for term in terms]
+        self.parts = {
             f"reward_{name.replace('-', '_')}" + f"_{place}" * (names.count(name) > 1): term
-            for place, (name, term) in enumerate(zip(names, self.terms, strict=True), start=1)
-            if len(names) > 1
+            for place, (name, term) in enumerate(zip(names, terms, strict=True), start=1)
+            if len(terms) > 1
         }
 
     def checks_answers(self, records: Sequence[Record]) -> bool:

@@ -38,7 +38,6 @@ class Tools:
     definitions: Turn
     names: Sequence[str]
     max_turns: int
-    file: str
     fingerprint: str
     worker: Worker
 
@@ -68,8 +67,7 @@ class Tools:
         elif call["name"] not in self.names:
             text = f'{ERROR}there is no tool "{excerpt(call["name"], 40)}".'
         else:
-            limits = {"seconds": MAX_SECONDS, "megabytes": MAX_MEGABYTES}
-            text = self.worker(self.file, name, call["arguments"], **limits)
+            text = self.worker(call, seconds=MAX_SECONDS, megabytes=MAX_MEGABYTES)
             if text is None:
                 text = f"{ERROR}the call took too much time or memory, or crashed."
         try:
@@ -121,9 +119,9 @@ def load_tools(settings: Any) -> Tools | None:
         definitions.append(schema | {"function": schema["function"] | {"name": name}})
     if not (names := [each["function"]["name"] for each in definitions]):
         raise UserError(f"{path} defines no function. Write one for the model to call.")
-    file, digest = str(path.resolve()), hashlib.sha256(path.read_bytes()).hexdigest()[:16]
     turn = Turn("tools", json.dumps(definitions, ensure_ascii=False))
-    return Tools(turn, names, settings.max_turns, file, digest, Worker(_call, _loaded, file))
+    worker = Worker(_call, _load, path.resolve())
+    return Tools(turn, names, settings.max_turns, file_fingerprint(path), worker)
 
 
 def tool_flags(settings: Any) -> list[object]:
@@ -132,6 +130,10 @@ def tool_flags(settings: Any) -> list[object]:
         return []
     turns = ["--max-turns", settings.max_turns] * (settings.max_turns != ToolSettings.max_turns)
     return ["--tools", typed_path(path), *turns]
+
+
+def file_fingerprint(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
 
 
 def run_file(path: Path) -> dict[str, Any]:
@@ -156,10 +158,11 @@ def _functions_in(path: Path) -> dict[str, Callable[..., Any]]:
 
 # In the tools' own process
 
+_loaded: dict[str, Callable[..., Any]] = {}
 
-@cache
-def _loaded(file: str) -> dict[str, Callable[..., Any]]:
-    return _functions_in(Path(file))
+
+def _load(path: Path) -> None:
+    _loaded.update(_functions_in(path))
 
 
 @cache
@@ -170,9 +173,9 @@ def _checked(function: Any) -> Callable[..., Any]:
     return validate_call(config={"arbitrary_types_allowed": True})(plain)
 
 
-def _call(file: str, name: str, arguments: dict[str, Any]) -> str:
+def _call(call: dict[str, Any]) -> str:
     try:
-        value = _checked(_loaded(file)[name])(**arguments)
+        value = _checked(_loaded[call["name"]])(**call["arguments"])
         value = asyncio.run(value) if inspect.iscoroutine(value) else value
         value = list(value) if isinstance(value, Iterator) else value
         text = value if type(value) is str else json.dumps(value, ensure_ascii=False, default=str)
