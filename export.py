@@ -69,10 +69,12 @@ def main(settings: ExportSettings) -> None:
     template, system = opened.template, opened.system
     vocabulary = read_vocabulary(name, template)
     history = opened.multi_turn if settings.history is None else settings.history
-    in_go = go_template(template, chat_source(template, system, history=True), history)
+    in_go, go_has_tools = go_template(
+        template, chat_source(template, system, history=True), history
+    )
     in_jinja = chat_source(template, system, history)
     modelfile = modelfile_path(output)
-    texts = {modelfile: modelfile_text(output, opened, in_go.text)}
+    texts = {modelfile: modelfile_text(output, opened, in_go)}
     flags: list[str | Path] = ["-m", output, "-n", str(opened.reply_limit)]
     if schema is not None:  # llama.cpp's own flag for it fails with a chat template
         texts[output.with_suffix(".schema.json")] = json.dumps(schema)
@@ -88,7 +90,7 @@ def main(settings: ExportSettings) -> None:
         _write_gguf(large_draft, model, vocabulary, in_jinja)
     if modelfile.name != "Modelfile":
         warn(f"{output.with_name('Modelfile')} is another model's or was edited, so it is kept.")
-    if "tool_calls" in in_jinja and not in_go.has_tools:
+    if "tool_calls" in in_jinja and not go_has_tools:
         warn("a Modelfile cannot write this model's tools, so Ollama may refuse them.")
     beside = " and ".join(map(str, texts))
     say(f"Saved {output} ({output.stat().st_size / 1e6:,.0f} MB) and {beside}.")

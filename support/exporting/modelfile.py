@@ -7,7 +7,7 @@ what the Jinja template puts between that part and the one before it.
 import json
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from support.checkpoint.opening import Checkpoint
 from support.errors import UserError
@@ -118,13 +118,9 @@ def _can_quote(text: str) -> bool:
     return text.isprintable() and '"' not in text
 
 
-class GoTemplate(NamedTuple):
-    text: str
-    has_tools: bool
-
-
-def go_template(template: Template, source: str, history: bool) -> GoTemplate:
-    """`source` writes whole conversations, whether or not this one is to keep the `history`."""
+def go_template(template: Template, source: str, history: bool) -> tuple[str, bool]:
+    """Its text, and whether that has tools. `source` writes whole conversations, whether or not
+    this one is to keep the `history`."""
     start = template.tokenizer.decode(added_start(template))  # Ollama adds that itself
 
     def render(messages: list[dict[str, Any]], **options: Any) -> str:
@@ -151,17 +147,14 @@ def go_template(template: Template, source: str, history: bool) -> GoTemplate:
         "CALL_TAG": tag[1] if tag else "",
         "NO_THOUGHT": _printed(no_thought),
     }
-    text = re.sub(
-        r"\n(tools|think):(.*)",
-        lambda line: f"\n{line[2]}" * has[line[1]],
-        _TAGS + _CONVERSATION,
-    )
+    text = _TAGS + _CONVERSATION
+    text = re.sub(r"\n(tools|think):(.*)", lambda line: f"\n{line[2]}" * has[line[1]], text)
     text = re.sub(  # in one pass, since a system prompt may hold any of these words
         r"(?m)^( *)@(\w+) ?(.*)|" + "|".join(values),
         lambda found: values[found[0]] if found[0] in values else _part(gaps, *found.groups()),
         text,
     )
-    return GoTemplate(text + _FOR_TOOLS * has["tools"], has["tools"])
+    return text + _FOR_TOOLS * has["tools"], has["tools"]
 
 
 def _part(gaps: Gaps, indent: str, part: str, value: str) -> str:

@@ -40,7 +40,10 @@ def full_name(model: str | Path) -> str:
     """A name for the model that still finds it from another working directory."""
     if not is_local(model):
         return Path(model).as_posix()
-    return str(_merged_if_ours(Path(model).expanduser().resolve()))
+    folder = Path(model).expanduser().resolve()
+    # RUN holds the base of RUN/adapter with the adapter added, though that base may be gone.
+    is_ours = folder.name == "adapter" and (folder.parent / "run.json").is_file()
+    return str(folder.parent if is_ours and _is_whole(folder.parent, weights=True) else folder)
 
 
 def model_folder(model: str | Path, weights: bool = False) -> Path:
@@ -69,12 +72,9 @@ def model_folder(model: str | Path, weights: bool = False) -> Path:
     try:
         for config in ("config.json", _ADAPTER_CONFIG):
             cached = huggingface_hub.try_to_load_from_cache(name, config)
-            if (
-                isinstance(cached, str)
-                and _is_whole(Path(cached).parent, weights)
-                and _all_arrived(name)
-            ):
-                return Path(cached).parent  # without asking the network
+            snapshot = Path(cached).parent if isinstance(cached, str) else None
+            if snapshot and _is_whole(snapshot, weights) and _all_arrived(name):
+                return snapshot  # without asking the network
         say(f"Downloading {'the weights' if weights else 'the tokenizer'} of {name} ...")
         huggingface_hub.logging.set_verbosity_error()
         formats = ["model*.safetensors", _ADAPTER_WEIGHTS], ["pytorch_model*.bin"]
@@ -92,12 +92,6 @@ def model_folder(model: str | Path, weights: bool = False) -> Path:
 def is_adapter(folder: Path) -> bool:
     """Some programs save the base model's config.json beside an adapter, but none its weights."""
     return (folder / _ADAPTER_CONFIG).is_file() and not _has_weights(folder)
-
-
-def _merged_if_ours(folder: Path) -> Path:
-    """RUN holds the base of RUN/adapter with the adapter added, though that base may be gone."""
-    is_ours = folder.name == "adapter" and (folder.parent / "run.json").is_file()
-    return folder.parent if is_ours and _is_whole(folder.parent, weights=True) else folder
 
 
 def base_folder(model: str | Path, weights: bool = False) -> Path:

@@ -12,7 +12,8 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 
 from support.errors import UserError
@@ -20,6 +21,7 @@ from support.lm.tokenizer import Tokenizer
 from support.rows.records import Turn
 
 NEEDS_TOOLS = "Use --template chatml, which writes tool calls in a short form of ours."
+_NO_END = f"The model's chat template does not end a tool call as it ends a reply. {NEEDS_TOOLS}"
 
 _MARK = "\ue001"
 _HIDDEN = re.compile(f"{_MARK}(\\d+){_MARK}")
@@ -37,7 +39,7 @@ def _marked(text: str, place: str) -> str:
 class RichWriter:
     def __init__(self, tokenizer: Tokenizer, stop_ids: Sequence[int]) -> None:
         """`stop_ids` is empty if the template writes no token at the end of a reply."""
-        self._tokenizer = tokenizer
+        self._render = partial(tokenizer.render_chat, remedy=NEEDS_TOOLS)
         self._stops = [name for name, token in tokenizer.controls.items() if token in stop_ids]
         self._hidden = [*sorted(tokenizer.controls, key=len, reverse=True), _MARK]
         self._typed = re.compile("|".join(map(re.escape, self._hidden)))
@@ -50,11 +52,9 @@ class RichWriter:
         """The key under which the template takes a turn's reasoning, or "" if it takes none."""
         for key in ("reasoning_content", "reasoning", "thinking"):
             reply = {"role": "assistant", "content": "a", key: _MARK}
-            try:
-                if _MARK in self._render([{"role": "user", "content": "a"}, reply], None, False):
+            with suppress(UserError):
+                if _MARK in self._render([{"role": "user", "content": "a"}, reply]):
                     return key
-            except UserError:
-                continue
         return ""
 
     def is_needed(self, turns: Sequence[Turn]) -> bool:
@@ -81,30 +81,27 @@ class RichWriter:
 
     def context(self, prompt: Sequence[Turn]) -> list[tuple[str, bool]]:
         """The prompt in stretches, and whether each is an earlier reply to learn."""
-        turns = [turn for turn in prompt if turn.role == "tools"]
-        first = len(turns)
-        turns += [turn for turn in prompt if turn.role != "tools"]
-        text, stretches, done = self._write(turns, ready_to_reply=True), [], 0
+        tools = [turn for turn in prompt if turn.role == "tools"]
+        turns = [turn for turn in prompt if turn.role != "tools"]
+        text, stretches, done = self._write(prompt, ready_to_reply=True), [], 0
         cues: dict[tuple[str, str], str] = {}
-        for index in range(first, len(turns)):
-            if turns[index].role != "assistant" or turns[index].muted:
+        for number, turn in enumerate(turns):
+            if turn.role != "assistant" or turn.muted:
                 continue
-            if index == first:
+            if number == 0:
                 raise UserError("The conversation starts with an assistant turn. Remove that turn.")
-            before = turns[index - 1]
-            start = self._after(text, before, index - 1 - first)
+            before = turns[number - 1]
+            start = self._after(text, before, number - 1)
             kind = before.role, before.text[len(before.text.rstrip()) :]
             if kind not in cues:
-                asking = self._write(turns[:index], ready_to_reply=True)
-                cues[kind] = asking[self._after(asking, before, index - 1 - first) :]
+                asking = self._write(tools + turns[:number], ready_to_reply=True)
+                cues[kind] = asking[self._after(asking, before, number - 1) :]
             # The cue may open a <think> block that an earlier reply does not get.
             units = [_UNIT.findall(each) for each in (cues[kind], text[start : start + 1000])]
             start += sum(map(len, os.path.commonprefix(units)))  # noqa: RUF071 (not paths)
-            end = self._after(text, turns[index], index - first)
-            if any(
-                not place.endswith(str(index - first)) for place in _PLACE.findall(text, start, end)
-            ):
-                raise _no_end()
+            end = self._after(text, turn, number)
+            if not all(place.endswith(str(number)) for place in _PLACE.findall(text, start, end)):
+                raise UserError(_NO_END)
             stretches += [(text[done:start], False), (text[start:end], True)]
             done = end
         return [(_PLACE.sub("", each), on) for each, on in (*stretches, (text[done:], False))]
@@ -134,7 +131,7 @@ class RichWriter:
     def _past_stop(self, text: str, start: int) -> int:
         stop = re.compile("|".join(map(re.escape, self._stops)))
         if not (self._stops and (found := stop.search(text, start))):
-            raise _no_end()
+            raise UserError(_NO_END)
         return found.end()
 
     def _write(self, turns: Sequence[Turn], ready_to_reply: bool) -> str:
@@ -156,7 +153,7 @@ class RichWriter:
             for call in calls[-1:]:
                 call["function"]["name"] = _marked(call["function"]["name"], f"call{number}")
                 expected[f"call{number}"] = "tool calls"
-        text = self._render(messages, tools, ready_to_reply)
+        text = self._render(messages, tools, ready_to_reply=ready_to_reply)
         written = set(_PLACE.findall(text))
         if lost := [what for place, what in expected.items() if place not in written]:
             raise UserError(f"The model's chat template has no place for {lost[0]}. {NEEDS_TOOLS}")
@@ -170,14 +167,3 @@ class RichWriter:
         if not isinstance(value, str):
             return value
         return self._typed.sub(lambda found: f"{_MARK}{self._hidden.index(found[0])}{_MARK}", value)
-
-    def _render(self, messages: list[Any], tools: list[Any] | None, ready_to_reply: bool) -> str:
-        return self._tokenizer.render_chat(
-            messages, tools, ready_to_reply=ready_to_reply, remedy=NEEDS_TOOLS
-        )
-
-
-def _no_end() -> UserError:
-    return UserError(
-        f"The model's chat template does not end a tool call as it ends a reply. {NEEDS_TOOLS}"
-    )

@@ -4,8 +4,8 @@ Template renders slots in place of texts. That misses a template which looks at 
 writes a finished turn otherwise than it asks for one.
 """
 
+import os
 from collections.abc import Sequence
-from itertools import takewhile
 from pathlib import Path
 
 from support.console import count, excerpt, warn
@@ -15,43 +15,37 @@ from support.lm.templates import Template
 from support.rows.records import Record, Turn, reply_turn, whole_turns
 
 _REMEDY = "Use --template chatml or --template instruction."
+_NO_PLACE = (
+    "The template has no place for this row's reasoning. Write it into the reply, or use a model "
+    "such as Qwen/Qwen3-0.6B. To learn the reply alone, pass --ignore-keys reasoning."
+)
 
 
 def check_against_model(
     template: Template, records: Sequence[Record], path: Path | str, keep_reasoning: bool = True
 ) -> None:
     """With `keep_reasoning`, it also refuses reasoning that has no place in the template."""
-    lose_reasoning = []
+    has_place, lose_reasoning = template.rich and template.rich.reasoning_key, []
     for record in records:
-        if record.kind == "reply" and not isinstance(record.prompt, str):
-            try:
-                replies = list(filter(None, (record.reply, record.rejected)))
-                kept = [_check(template, record.prompt, reply) for reply in replies]
-                if not kept:
-                    template.encode_prompt(record.prompt)
-                if keep_reasoning and not all(kept):
-                    _refuse_reasoning(template, (*record.prompt, *map(reply_turn, replies)))
-            except UserError as error:
-                problem = str(error)
-                place = record.place(path)
-                raise UserError(f"{place}: {problem[0].lower()}{problem[1:]}") from None
-            lose_reasoning += [record] * (not all(kept))
+        if record.kind != "reply" or isinstance(record.prompt, str):
+            continue
+        replies = list(filter(None, (record.reply, record.rejected)))
+        try:
+            kept = [_check(template, record.prompt, reply) for reply in replies]
+            if not replies:
+                template.encode_prompt(record.prompt)
+            if not all(kept):
+                lose_reasoning.append(record)
+                learned = (t for t in (*record.prompt, *map(reply_turn, replies)) if not t.muted)
+                if keep_reasoning and not has_place and any(turn.reasoning for turn in learned):
+                    raise UserError(_NO_PLACE)
+        except UserError as error:
+            problem = str(error)
+            raise UserError(f"{record.place(path)}: {problem[0].lower()}{problem[1:]}") from None
     if lose_reasoning:
         rows, first = count(len(lose_reasoning), "row"), lose_reasoning[0].place(path)
-        what = "the reasoning of earlier turns" if _takes_reasoning(template) else "reasoning"
+        what = "the reasoning of earlier turns" if has_place else "reasoning"
         warn(f"in {rows} (first: {first}) the template leaves out {what}.")
-
-
-def _takes_reasoning(template: Template) -> bool:
-    return bool(template.rich and template.rich.reasoning_key)
-
-
-def _refuse_reasoning(template: Template, turns: Sequence[Turn]) -> None:
-    if any(turn.reasoning and not turn.muted for turn in turns) and not _takes_reasoning(template):
-        raise UserError(
-            "The template has no place for this row's reasoning. Write it into the reply, or use a "
-            "model such as Qwen/Qwen3-0.6B. To learn the reply alone, pass --ignore-keys reasoning."
-        )
 
 
 def _check(template: Template, prompt: tuple[Turn, ...], reply: str) -> bool:
@@ -72,8 +66,7 @@ def _check(template: Template, prompt: tuple[Turn, ...], reply: str) -> bool:
     if (end := tokenizer.decode(template.end_ids)) not in theirs:  # we add one where it has none
         ours = ours.replace(end, "")
     if ours != theirs:
-        alike = takewhile(lambda both: both[0] == both[1], zip(ours, theirs, strict=False))
-        start = max(len(list(alike)) - 20, 0)
+        start = max(len(os.path.commonprefix([ours, theirs])) - 20, 0)  # noqa: RUF071 (not paths)
         raise UserError(
             f'The model\'s chat template writes "{excerpt(theirs[start:], 70)}" where training '
             f'would read "{excerpt(ours[start:], 70)}". {remedy}'

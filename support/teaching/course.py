@@ -10,6 +10,7 @@ from support.console import count, say, warn
 from support.data.lengths import fit_rows
 from support.data.loading import Data, Needs, with_defaults
 from support.errors import UserError
+from support.lm.templates import Template
 from support.reward.answers import as_compared, closed_set, is_json
 from support.reward.loading import (
     MOST_SCORED,
@@ -22,13 +23,7 @@ from support.reward.scorer import Scorer
 from support.rows.records import Record, fair_draw
 from support.run.folder import check_output_dir
 from support.settings import USUAL_REPLY
-from support.teaching.teacher import (
-    Teacher,
-    Write,
-    ask_once,
-    open_teacher,
-    without_room,
-)
+from support.teaching.teacher import Teacher, Write, ask_once, open_teacher, without_room
 
 ROWS_FILE = "teacher_rows.jsonl"
 
@@ -127,7 +122,7 @@ def _what_it_scores(
 
 
 def _for_probabilities(data: Data, teacher: Teacher, is_checked: bool) -> Data:
-    if not (teacher.checkpoint and teacher.shares_tokens_with(data.template)):
+    if not (teacher.checkpoint and _share_tokens(teacher.template, data.template)):
         raise UserError(
             "Learning from probabilities needs a teacher on this machine with the student's "
             "vocabulary. Pass --learn-from text."
@@ -137,9 +132,8 @@ def _for_probabilities(data: Data, teacher: Teacher, is_checked: bool) -> Data:
     limits = data.reply_limit, teacher.checkpoint.known_reply_limit
     limit = max(filter(None, limits), default=None)
     room = data.settings.max_new_tokens or limit or USUAL_REPLY
-    too_long = without_room(
-        teacher, [r for r in data.train + data.held_out if not r.has_reply], room
-    )
+    asked = [row for row in data.train + data.held_out if not row.has_reply]
+    too_long = without_room(teacher, asked, room)
     train, held_out = ([r for r in p if id(r) not in too_long] for p in (data.train, data.held_out))
     if too_long:
         warn(f"left out {count(len(too_long), 'question')} too long for the teacher's context.")
@@ -147,6 +141,15 @@ def _for_probabilities(data: Data, teacher: Teacher, is_checked: bool) -> Data:
         theirs = teacher.run and teacher.run.labels
         parent = replace(parent, labels=sorted({*parent.labels, *theirs}) if theirs else None)
     return replace(data, train=train, held_out=held_out, reply_limit=limit, parent=parent)
+
+
+def _share_tokens(teacher: Template, student: Template) -> bool:
+    """Whether a reply is the same ids to both, but for one end token."""
+    return (
+        teacher.tokenizer.fingerprint == student.tokenizer.fingerprint
+        and len(teacher.end_ids) == len(student.end_ids) == 1
+        and teacher.around_reply == student.around_reply
+    )
 
 
 def _with_usable(

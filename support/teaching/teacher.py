@@ -72,15 +72,6 @@ class Teacher:
         known = [token if token < tokenizer.n_vocab else tokenizer.eot_token for token in reply]
         return self.template.encode_prompt(self.prompt(record)), known
 
-    def shares_tokens_with(self, student: Template) -> bool:
-        """Whether a reply is the same ids to both, but for one end token."""
-        both = (self.template, student) if self.checkpoint else ()
-        return (
-            len({each.tokenizer.fingerprint for each in both}) == 1
-            and all(len(each.end_ids) == 1 for each in both)
-            and len({each.around_reply for each in both}) == 1
-        )
-
 
 # Writes greedy replies with a model on this machine: (teacher, prompts, room, keep)
 Write = Callable[[Teacher, list[Prompt], int, Keep], None]
@@ -133,11 +124,9 @@ def ask_once(
             nonlocal clock
             with lock:
                 earlier, clock = clock, time.perf_counter()
-                seconds = round(clock - earlier, 3)
-                known[new_keys[place]] = text, stops, seconds
-                file.write(
-                    f"\n{json.dumps([new_keys[place], text, stops, room, seconds])}".encode()
-                )
+                key, seconds = new_keys[place], round(clock - earlier, 3)
+                known[key] = text, stops, seconds
+                file.write(f"\n{json.dumps([key, text, stops, room, seconds])}".encode())
                 file.flush()
 
         if had := len(known.keys() & keys):
