@@ -47,7 +47,6 @@ from support.settings import (
     MachineSettings,
     OutputSettings,
     TemplateName,
-    filled_in,
     flag,
 )
 from utils import Sampling, confidence, stream_tokens
@@ -104,8 +103,8 @@ class Speaker:
         if self.constraint and (labels := self.constraint.labels) and not quiet:
             say(f"It chooses among its {len(labels):,} labels. See --unconstrained.")
         limits = opened.limit_with(settings), reply_limit(rows, self.template, bool(self.tools))
-        limit = max(filter(None, limits), default=USUAL_REPLY)
-        self.settings = filled_in(settings, {"max_new_tokens": limit})
+        self.limit = settings.max_new_tokens or max(filter(None, limits), default=USUAL_REPLY)
+        self.settings = replace(settings, max_new_tokens=self.limit)
 
     def prompt(self, question: Prompt, earlier: tuple[Turn, ...] = ()) -> Prompt:
         if isinstance(question, str):
@@ -117,7 +116,7 @@ class Speaker:
         """The prompt as the model gets it, and how many turns it has lost. Old turns make way for
         the reply, up to half of the context. The system prompt and the last question stay."""
         whole = self.tools.opening(prompt) if self.tools else prompt
-        room = self.context - min(self.settings.max_new_tokens, self.context // 2)
+        room = self.context - min(self.limit, self.context // 2)
         kept = newest_turns(whole, self.template, room)
         return kept, len(whole) - len(kept)
 
@@ -138,7 +137,7 @@ def next_tokens(speaker: Speaker, prompt_ids: list[int]) -> Iterator[int]:
     """A reply ends where the context does. Plain text goes on from its own last part."""
     template, constraint = speaker.template, speaker.constraint
     new: list[int] = []
-    while (left := speaker.settings.max_new_tokens - len(new)) and not template.has_stopped(new):
+    while (left := speaker.limit - len(new)) and not template.has_stopped(new):
         rest = replace(speaker.settings, max_new_tokens=left)
         for _, token in stream_tokens(
             speaker.model, [prompt_ids + new], template.stop_ids, rest, constraint=constraint
@@ -295,7 +294,7 @@ def _answer_file(settings: GenerateSettings) -> None:
     for note in labels_miss(speaker.constraint, answered, "the model"):
         warn(note)
     grammar = speaker.constraint and speaker.constraint.grammar
-    deciding = replace(settings, max_new_tokens=speaker.settings.max_new_tokens, overwrite=False)
+    deciding = replace(settings, max_new_tokens=speaker.limit, overwrite=False)
     code = speaker.tools and speaker.tools.fingerprint
     job = fingerprint(repr((rows, prompts, deciding, grammar, code, weights_fingerprint(name))))
     batches_from = partial(_in_batches, speaker, _fit_all(speaker, prompts))
