@@ -21,7 +21,7 @@ from support.console import say
 from support.lm.models import Model
 from support.pretraining.corpus import Corpus, prepare_text, show_batch
 from support.pretraining.settings import TextSettings
-from support.pretraining.windows import Windows, plan_windows
+from support.pretraining.windows import Plan, Windows
 from support.run.run import Metrics, Run
 from support.settings import Share
 from utils import create_optimizer
@@ -46,9 +46,7 @@ def batch_loss(model: Model, text: Windows, starts: list[int]) -> tuple[Tensor, 
 
 def training_loop(model: Model, text: Corpus, run: Run) -> None:
     settings, windows, held_out = run.settings, text.windows, text.held_out_windows
-    steps = plan_windows(
-        windows, run.items_per_step, settings.epochs, settings.max_steps, settings.seed
-    )
+    steps = Plan(windows, run.items_per_step, settings.epochs, settings.max_steps, settings.seed)
     optimizer, scheduler = create_optimizer(
         model, len(steps), betas=(settings.momentum, 0.99), **settings.optimizer_options
     )

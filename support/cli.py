@@ -10,7 +10,7 @@ import signal
 import sys
 import textwrap
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import MISSING, Field, fields
 from difflib import get_close_matches
@@ -161,18 +161,16 @@ def _parse(settings: type[Settings], description: str | None) -> Settings:
 
 def _value(setting: Field[Any], words: list[Any]) -> Any:
     """Every flag collects its words. A setting with room for one takes the last."""
-    kinds = _kinds(setting.type)
+    name, kinds = setting.name, _kinds(setting.type)
     values = [None if word == "None" and NoneType in kinds else word for word in words]
     for number in {int, float} & set(kinds):
         with suppress(ValueError, TypeError):  # the check says what is wrong with it
             values = list(map(number, values))
     if _takes_several(kinds):
-        return as_declared(setting.name, values, setting.type)
+        return as_declared(name, values, setting.type)
     if Path in kinds and len(values) > 1:  # to keep the last could drop a file's rows unnoticed
-        raise UserError(
-            f"{flag(setting.name)} takes one name. Give it once, with one file or folder."
-        )
-    return as_declared(setting.name, values[-1], setting.type)
+        raise UserError(f"{flag(name)} takes one name. Give it once, with one file or folder.")
+    return as_declared(name, values[-1], setting.type)
 
 
 def _kinds(declared: Any) -> list[Any]:
@@ -250,15 +248,15 @@ def _docstrings(settings: type) -> dict[str, str]:
 # --config FILE
 
 
-def _each_once(pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
+def _by_name(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
     """Left alone, the parsers would keep the last of two values without a word."""
     found: dict[str, Any] = {}
     for key, value in pairs:
         if not isinstance(key, str):
             raise ValueError("a name is not one word")
-        if key in found:
+        if (name := key.strip().lstrip("-").lower().replace("-", "_")) in found:
             raise ValueError(f'"{key}" stands twice')
-        found[key] = value
+        found[name] = value
     return found
 
 
@@ -266,33 +264,18 @@ class _Loader(yaml.BaseLoader):
     """Makes only strings, lists and mappings. The other loaders take 1e-4 for a word anyway."""
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        return _each_once(self.construct_pairs(node, deep))
+        return _by_name(self.construct_pairs(node, deep))
 
 
 _PARSERS: dict[str, Any] = {
-    ".json": lambda text: json.loads(text, object_pairs_hook=_each_once),
-    ".toml": tomllib.loads,
+    ".json": lambda text: json.loads(text, object_pairs_hook=_by_name),
+    ".toml": lambda text: _by_name(tomllib.loads(text).items()),
     **dict.fromkeys((".yaml", ".yml"), lambda text: yaml.load(text, _Loader)),
 }
 
 
 def _read_config(path: Path, known: dict[str, Field[Any]]) -> dict[str, Any]:
     """The file's values, checked as the same flags would be."""
-    content, values = _load_config(path), {}
-    try:
-        for key, value in content.items():
-            name = key.strip().lstrip("-").lower().replace("-", "_")
-            if name not in known:
-                raise _not_a_setting(key, list(known))
-            if name in values:
-                raise UserError(f'"{key}" stands twice. Keep one.')
-            values[name] = as_declared(name, None if value in _NOTHING else value, known[name].type)
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from None
-    return values
-
-
-def _load_config(path: Path) -> dict[str, Any]:
     if path.suffix.lower() not in _PARSERS:
         raise UserError(f"{path} is no settings file. Name it .yaml, .toml or .json.")
     if not path.is_file():
@@ -308,4 +291,12 @@ def _load_config(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}{where} does not parse ({problem}). Correct it.") from None
     if not isinstance(content, dict | None):
         raise UserError(f"{path} holds no settings. Give each a name and a value.")
-    return content or {}
+    values = {}
+    try:
+        for name, value in (content or {}).items():
+            if name not in known:
+                raise _not_a_setting(name, list(known))
+            values[name] = as_declared(name, None if value in _NOTHING else value, known[name].type)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    return values

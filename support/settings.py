@@ -2,7 +2,8 @@
 
 Settings are frozen. A default that depends on the data, the model or another setting is None until
 `load_data` fills it in, once. A script that has no use for one of a group's settings declares it
-again as a ClassVar. It then has a fixed value, and no flag.
+again as a ClassVar. It then has a fixed value, and no flag. One that is declared again with no
+help keeps the group's.
 """
 
 import math
@@ -318,9 +319,7 @@ class GroupSettings(ToolSettings, PolicySettings):
     epochs: PositiveFloat | None = None
     """Passes over the prompts, in place of --max-steps."""
     warmup_steps: NonNegativeInt = 2
-    """Steps over which the learning rate climbs to its peak."""
     log_every: PositiveInt = 1
-    """Steps between lines of metrics."""
     keep_best: bool = False
     """End with the weights that had the highest validation reward."""
 

@@ -42,7 +42,6 @@ class TextSettings(TrainSettings):
     block_size: TwoOrMore | None = None
     """Context: the tokens in a window. By default 64."""
     output_dir: Path = PRETRAIN_DIR
-    """Where the trained model goes."""
     tokens_dir: Path | None = None
     """Where the tokenized text is kept, so that runs can share it. By default beside --output-dir,
     as NAME.tokens."""
@@ -57,9 +56,7 @@ class TextSettings(TrainSettings):
     warmup_steps: NonNegativeInt | None = None
     """Steps over which the learning rate climbs to its peak. By default a tenth of the run."""
     weight_decay: NonNegativeFloat = 0.1
-    """AdamW's pull of the weight matrices towards zero."""
     log_every: PositiveInt = 100
-    """Steps between lines of metrics."""
     eval_windows: PositiveInt | None = None
     """Most validation windows to score at a time. By default 2,048, or 128 with --model."""
 

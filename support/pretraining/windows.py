@@ -97,17 +97,18 @@ class Plan(Sequence[Starts]):
 
     windows: Windows
     items_per_step: int
-    steps: int
+    epochs: float
+    max_steps: int | None  # in place of the epochs
     seed: int
 
     def __post_init__(self) -> None:
         self._epoch = lru_cache(maxsize=2)(self._shuffle)
 
     def __len__(self) -> int:
-        return self.steps
+        return self.max_steps or math.ceil(self.epochs * len(self.windows) / self.items_per_step)
 
     def __getitem__(self, step: Any) -> Any:
-        first, size = range(self.steps)[step] * self.items_per_step, self.items_per_step
+        first, size = range(len(self))[step] * self.items_per_step, self.items_per_step
         places = (divmod(place, len(self.windows)) for place in range(first, first + size))
         return [int(self._epoch(epoch)[index]) for epoch, index in places]
 
@@ -116,10 +117,3 @@ class Plan(Sequence[Starts]):
         random, block = np.random.default_rng([self.seed, epoch]), self.windows.block_size
         starts = random.permutation(len(self.windows)) * block + random.integers(block)
         return np.minimum(starts, len(self.windows.tokens) - block - 1)
-
-
-def plan_windows(
-    windows: Windows, items_per_step: int, epochs: float, max_steps: int | None, seed: int
-) -> Plan:
-    steps = max_steps or math.ceil(epochs * len(windows) / items_per_step)
-    return Plan(windows, items_per_step, steps, seed)

@@ -15,12 +15,12 @@ from support.console import only_a_note, progress_bar, say
 from support.errors import UserError
 from support.run.processes import Processes
 
-Line = dict[str, float]  # of metrics.jsonl
+Line = dict[str, float]  # metrics by name, as in a line of metrics.jsonl
 
 _CHECKS_SHOWN = ("reward", "loss", "exact_match")
 
 
-def _prefixed(metrics: dict[str, float]) -> dict[str, float]:
+def _prefixed(metrics: Line) -> Line:
     """Those of a run's own check have their prefix already."""
     return {name if name.startswith("check_") else f"val_{name}": v for name, v in metrics.items()}
 
@@ -37,14 +37,14 @@ class RunLog:
         self.path, self.processes = folder / "metrics.jsonl", processes
         self.settings = processes.settings
         self.step, self._shown = 0, shown
-        self.initial: dict[str, float] = {}
-        self.lines: list[dict[str, float]] = []
-        self._unlogged: list[dict[str, float]] = []
+        self.initial: Line = {}
+        self.lines: list[Line] = []
+        self._unlogged: list[Line] = []
         self._bar = progress_bar()
         self._times: list[float] = []  # at which the first steps ended
         self.earlier_seconds = 0.0  # before the loop, or before a --resume
 
-    def before_training(self, held_out: dict[str, float]) -> None:
+    def before_training(self, held_out: Line) -> None:
         self.initial = _prefixed(held_out)
         if held_out:
             say(f"Before training, {self._validation(held_out)}")
@@ -66,18 +66,15 @@ class RunLog:
                     tracker.finish()
 
     def is_time_to_validate(self, step: int) -> bool:
-        every = self.settings.eval_every or math.ceil(
-            self._total / (8 if self.settings.patience else 3)
-        )
+        validations = 8 if self.settings.patience else 3
+        every = self.settings.eval_every or math.ceil(self._total / validations)
         return step % every == 0 or step == self._total
 
     def line_at(self, step: int) -> Line:
         lines = [{"step": 0, **self.initial}, *self.lines]
         return next((line for line in lines if line["step"] == step), {"step": step})
 
-    def write(
-        self, step: int, metrics: dict[str, float], learning_rate: float, held_out: dict[str, float]
-    ) -> None:
+    def write(self, step: int, metrics: Line, learning_rate: float, held_out: Line) -> None:
         """A line holds the mean of each metric over the steps since the line before it."""
         for name, value in (*metrics.items(), *held_out.items()):
             if not math.isfinite(value):
@@ -93,12 +90,9 @@ class RunLog:
         self._bar.update(self._task, advance=1, description=f"{main} {metrics[main]:.3f}")
         if not (held_out or step in (1, self._total) or step % self.settings.log_every == 0):
             return
-        means = {
-            name: fmean(each[name] for each in self._unlogged if name in each) for name in metrics
-        }
-        self._unlogged.clear()
-        line = means | {"learning_rate": learning_rate}
-        line |= _prefixed(held_out)
+        steps, self._unlogged = self._unlogged, []
+        means = {name: fmean(each[name] for each in steps if name in each) for name in metrics}
+        line = means | {"learning_rate": learning_rate} | _prefixed(held_out)
         with only_a_note("the tracker missed this step"):
             self.processes.accelerator.log(line, step)
         self.lines.append({"step": step, **line, "seconds": self._seconds()})
@@ -129,7 +123,7 @@ class RunLog:
         self.step, self.initial, self._unlogged = state["step"], state["initial"], state["unlogged"]
         self.earlier_seconds, self.lines = state["seconds"], state["lines"]
 
-    def rescore(self, step: int, held_out: dict[str, float]) -> None:
+    def rescore(self, step: int, held_out: Line) -> None:
         line = self.line_at(step) if step else self.initial
         for name in [name for name in line if name.startswith(("val_", "check_"))]:
             del line[name]
@@ -143,7 +137,7 @@ class RunLog:
             with self.path.open("a", encoding="utf-8") as file:
                 file.writelines(json.dumps(line) + "\n" for line in lines)
 
-    def _validation(self, metrics: dict[str, float]) -> str:
+    def _validation(self, metrics: Line) -> str:
         checks = (name for name in _CHECKS_SHOWN if f"check_{name}" in metrics)
         parts = {
             "validation": self._brief(metrics),
@@ -151,5 +145,5 @@ class RunLog:
         }
         return "  | ".join(f"{title}:  {text}" for title, text in parts.items() if text)
 
-    def _brief(self, metrics: dict[str, float]) -> str:
+    def _brief(self, metrics: Line) -> str:
         return "  ".join(f"{name} {metrics[name]:.3f}" for name in self._shown if name in metrics)

@@ -16,7 +16,7 @@ from pretrain import PretrainSettings
 from support.data.loading import load_data
 from support.errors import UserError
 from support.pretraining.corpus import prepare_text
-from support.pretraining.windows import Windows, plan_windows
+from support.pretraining.windows import Plan, Windows
 from support.settings import DataSettings
 
 
@@ -124,7 +124,7 @@ def test_a_spreadsheets_txt_is_read_as_rows_and_a_text_is_not_held_out_from_itse
 
 def test_an_epoch_reads_nearly_every_token_once_and_never_past_the_end():
     windows = Windows(np.arange(801), block_size=8)
-    plan = plan_windows(windows, items_per_step=10, epochs=3, max_steps=None, seed=0)
+    plan = Plan(windows, items_per_step=10, epochs=3, max_steps=None, seed=0)
     assert len(plan) == 30
     read = torch.cat([windows.read(starts) for starts in plan]).view(3, 100, 9)
     assert (read.diff(dim=-1) == 1).all()

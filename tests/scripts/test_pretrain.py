@@ -24,7 +24,7 @@ from support.checkpoint.run_file import read_run
 from support.data.loading import load_data
 from support.errors import Stopped, UserError
 from support.pretraining.corpus import prepare_text
-from support.pretraining.windows import plan_windows
+from support.pretraining.windows import Plan
 from support.settings import DataSettings
 from utils import load_tokenizer
 
@@ -48,7 +48,7 @@ def test_the_losses_and_gradient_are_hugging_faces(story, lively):
     pretrain(story, eval_windows=999, **options)
     [line] = read_jsonl(Path("out/metrics.jsonl"))
     corpus = prepare_text(PretrainSettings(data=story, block_size=16, **options))
-    [starts] = plan_windows(corpus.windows, items_per_step=6, epochs=1, max_steps=1, seed=0)
+    [starts] = Plan(corpus.windows, items_per_step=6, epochs=1, max_steps=1, seed=0)
     ids, peer = corpus.windows.read(starts), load_plainly(lively)
     loss = peer(ids, labels=ids).loss
     loss.backward()
