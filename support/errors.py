@@ -20,10 +20,11 @@ class Stopped(KeyboardInterrupt):
     """Ctrl-C or SIGTERM ended a run, which was saved. `resume=True` continues it."""
 
     def __init__(
-        self, step: int, save: Path, signal: int | None, is_finished: bool = False
+        self, step: int, save: Path, signals: list[int], is_finished: bool = False
     ) -> None:
         super().__init__(f"Stopped after step {step}, and saved in {save}.")
-        self.signal, self.is_finished = signal, is_finished
+        self.signal = signals[0] if signals else None  # another process may have received it
+        self.is_finished = is_finished
 
 
 def first_line(error: BaseException) -> str:

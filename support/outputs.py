@@ -126,42 +126,34 @@ def deliver(drafts: Mapping[Path, Path], overwrite: bool) -> None:
     """Put each finished draft at its path. What stood there is kept, unless it is the same."""
     earlier = [path for path in drafts if path.is_file() and path.stat().st_size]
     if not all(filecmp.cmp(path, drafts[path], shallow=False) for path in earlier):
-        first, what = earlier[0], ", ".join(path.name for path in earlier)
         # Files that belong together keep their names, since one may name another.
-        inside = {path.name: path for path in earlier if len(drafts) > 1}
-        outside = {} if inside else {first.suffix: first}
-        make_way(what, first.with_name(first.stem), inside, outside, overwrite)
+        endings = {path: f"/{path.name}" if len(drafts) > 1 else path.suffix for path in earlier}
+        what = ", ".join(path.name for path in earlier)
+        make_way(what, earlier[0].with_name(earlier[0].stem), endings, overwrite)
     for path, draft in drafts.items():
         note_as_ours(path, draft)
         seal(draft, path)
 
 
-def make_way(
-    what: str, name: Path, inside: Mapping[str, Path], outside: Mapping[str, Path], overwrite: bool
-) -> None:
-    """Delete these paths, or else move each to NAME.old-N/KEY if `inside`, or to NAME.old-NKEY.
+def make_way(what: str, name: Path, endings: Mapping[Path, str], overwrite: bool) -> None:
+    """Delete these paths, or else move each to NAME.old-N plus its ending, such as /run.json.
 
     If a call is cut short, the next one with the paths that are left goes on in the same place.
     """
-
-    def moves(old: Path) -> dict[Path, Path]:
-        found = {path: old.with_name(old.name + ending) for ending, path in outside.items()}
-        return found | {path: old / key for key, path in inside.items()}
-
     if overwrite:
-        for path in (*outside.values(), *inside.values()):
+        for path in endings:
             delete(path)
-    elif inside or outside:
+    elif endings:
         old = old_place(name, number := max(old_numbers(name), default=1))
-        if any(taken.exists() for taken in (old / "run.json", *moves(old).values())):
+        if any(Path(f"{old}{ending}").exists() for ending in ("/run.json", *endings.values())):
             old = old_place(name, number + 1)
-        for path, target in (done := moves(old)).items():
-            move(path, target)
-        size = sum(file.stat().st_size for target in done.values() for file in files_in(target))
-        places = [old] * bool(inside) + [done[path] for path in outside.values()]
+        size = sum(file.stat().st_size for path in endings for file in files_in(path))
+        for path, ending in endings.items():
+            move(path, Path(f"{old}{ending}"))
+        places = sorted({f"{old}{ending.partition('/')[0]}" for ending in endings.values()})
         room = f" to free {size / 1e6:,.0f} MB" if size >= 10**6 else " if you do not need it"
         say(
-            f"Moved the earlier {what} to {', '.join(map(str, places))}. Delete that{room}; "
+            f"Moved the earlier {what} to {', '.join(places)}. Delete that{room}; "
             "--overwrite keeps no copy."
         )
 

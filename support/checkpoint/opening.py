@@ -15,7 +15,7 @@ from support.lm.models import load_config
 from support.lm.templates import Template, default_template, with_default_system
 from support.lm.tokenizer import read_tokenizer
 from support.outputs import finished_draft, old_numbers, old_place
-from support.rows.records import Record, system_and_questions, worked_turns
+from support.rows.records import Record, worked_turns
 from support.settings import USUAL_EPISODE, USUAL_REPLY, TemplateName
 
 
@@ -54,13 +54,6 @@ class Checkpoint:
         """Whether it was trained on conversations. If its run does not say, its template does."""
         known = self.run.multi_turn if self.run else None
         return self.template.name in ("chatml", "model") if known is None else known
-
-
-def has_conversations(records: Sequence[Record]) -> bool | None:
-    """None if the rows cannot tell, as those of ready-made tokens cannot."""
-    if any(len(system_and_questions(record.prompt)[1]) > 1 for record in records):
-        return True
-    return False if records and all(record.kind != "tokens" for record in records) else None
 
 
 def open_checkpoint(
@@ -118,10 +111,6 @@ def line_of(run: RunFile | None) -> Iterator[RunFile]:
         run = read_run(parent) if parent else None
 
 
-def descends_from(name: str | Path, ancestor: str | Path) -> bool:
-    return any(is_parent(ancestor, run) for run in line_of(read_run(name)))
-
-
 def find_base(run: RunFile) -> str | None:
     """The model that post-training started from. None if it is gone."""
     first = next((each for each in line_of(run) if each.parent == run.base), None)
@@ -130,7 +119,9 @@ def find_base(run: RunFile) -> str | None:
 
 def is_stale(folder: Path, parent: Path) -> bool:
     """Whether it came from another model than the one that is now in `parent`."""
-    return has_model(parent) and not descends_from(folder, parent)
+    if not has_model(parent):
+        return False
+    return not any(is_parent(parent, run) for run in line_of(read_run(folder)))
 
 
 def has_model(folder: Path) -> bool:

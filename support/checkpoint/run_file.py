@@ -10,7 +10,7 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +42,8 @@ class RunFile:
     reply_limit: int | None  # tokens for the longest answer that it was shown, with room to spare
     data_fingerprint: str  # SHA-256 of the data file's text
     held_out: list[str]  # keys of the prompts that this run held out
-    trained_on: list[str]  # keys of the prompts that this run, or one before it, trained on
-    trained_openings: list[str]  # those of them that stand for every row with that opening_key
+    trained_on: set[str]  # keys of the prompts that this run, or one before it, trained on
+    trained_openings: set[str]  # those of them that stand for every row with that opening_key
     initial_metrics: dict[str, float]  # on validation data, before the first step
     is_base_model: bool  # then it hands no data or template on
     has_reference: bool  # whether it was trained against its parent
@@ -57,18 +57,10 @@ class RunFile:
 
     def has_trained_on(self, row: Record) -> bool:
         """In whichever file, and under whichever system prompt."""
-        return row.is_among(self._keys) or self.has_opening_of(row)
+        return row.is_among(self.trained_on) or self.has_opening_of(row)
 
     def has_opening_of(self, row: Record) -> bool:
-        return bool(self._openings) and row.opening_key in self._openings
-
-    @cached_property
-    def _keys(self) -> set[str]:
-        return set(self.trained_on)
-
-    @cached_property
-    def _openings(self) -> set[str]:
-        return set(self.trained_openings)
+        return bool(self.trained_openings) and row.opening_key in self.trained_openings
 
     def rows_file(self, folder: str | Path, name: str) -> Path:
         folder = Path(folder).expanduser()
@@ -76,8 +68,9 @@ class RunFile:
 
     def to_json(self, folder: Path) -> str:
         """As it is to stand in `folder`."""
-        content = asdict(self._with_paths(partial(stored_path, folder=folder)))
-        return json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1) + "\n"
+        fields = asdict(self._with_paths(partial(stored_path, folder=folder)))
+        content = {"format_version": FORMAT_VERSION, **fields}
+        return json.dumps(content, indent=1, default=sorted) + "\n"
 
     def _with_paths(self, convert: Callable[[str], str]) -> "RunFile":
         settings = dict(self.settings)
@@ -85,9 +78,8 @@ class RunFile:
         for name in ("val_data", "tools"):
             settings[name] = settings.get(name) and convert(settings[name])
         settings["reward"] = [(convert(name), w) for name, w in settings.get("reward", ())]
-        return replace(
-            self, parent=convert(self.parent), base=convert(self.base), settings=settings
-        )
+        parent, base = convert(self.parent), convert(self.base)
+        return replace(self, parent=parent, base=base, settings=settings)
 
 
 _RUN_FILE = TypeAdapter(RunFile)

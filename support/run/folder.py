@@ -10,7 +10,6 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from support.checkpoint.opening import has_conversations
 from support.checkpoint.recipe import OF_TEACHER, Recipe, fingerprint
 from support.checkpoint.run_file import RunFile, run_in
 from support.console import only_a_note, say
@@ -32,7 +31,7 @@ from support.outputs import (
     sync,
 )
 from support.reward.answers import closed_set
-from support.rows.records import Record
+from support.rows.records import Record, system_and_questions
 from support.run.log import RunLog
 from support.run.plot import plot_run
 
@@ -84,9 +83,8 @@ def check_output_dir(settings: Any, plot: str = "loss.png", rows: Sequence[str] 
     ours, our_rows = _files_of_run(folder)
     listed = [*(folder / name for name in ours), *(beside(folder, name) for name in our_rows)]
     paths = [*(folder / n for n in _in_the_way(folder, [plot])), *(beside(folder, n) for n in rows)]
-    check_outputs(
-        listed + paths, settings.overwrite, [*settings.data, settings.val_data], listed=listed
-    )
+    inputs = [*settings.data, settings.val_data]
+    check_outputs(listed + paths, settings.overwrite, inputs, listed=listed)
     if ours and not settings.overwrite:
         check_room(folder.resolve().parent)
 
@@ -122,12 +120,12 @@ def move_finished_run_up(folder: Path, overwrite: bool) -> None:
     moved = {*content["files"], *rows} - set(waiting)
     ours, our_rows = _files_of_run(folder)
     leaving = {*ours, *_in_the_way(folder, set(waiting) - set(rows))} - moved
-    inside = {name: folder / name for name in sorted(leaving, key=_run_file_last)}
-    outside = {f".{name}": beside(folder, name) for name in sorted({*rows, *our_rows} - moved)}
+    inside = {folder / name: f"/{name}" for name in sorted(leaving, key=_run_file_last)}
+    outside = {beside(folder, name): f".{name}" for name in sorted({*rows, *our_rows} - moved)}
     try:
-        outside = {ending: path for ending, path in outside.items() if path.is_file()}
-        make_way("model", folder, inside, outside, overwrite)
-        for parent in sorted({path.parent for path in inside.values()} - {folder}, reverse=True):
+        outside = {path: ending for path, ending in outside.items() if path.is_file()}
+        make_way("model", folder, outside | inside, overwrite)
+        for parent in sorted({path.parent for path in inside} - {folder}, reverse=True):
             with suppress(OSError):
                 parent.rmdir()  # if it is now empty
         for name in sorted(waiting, key=_run_file_last):
@@ -159,13 +157,7 @@ class Output:
     is_base_model: bool = False  # later steps then take neither its data nor its template
 
     def complete_draft(
-        self,
-        model: Model,
-        data: Data,
-        recipe: Recipe,
-        log: RunLog,
-        step: int,
-        trained_on: Iterable[Record],
+        self, model: Model, data: Data, recipe: Recipe, log: RunLog, step: int, trained_on: set[str]
     ) -> None:
         """run.json comes last, since it marks the draft as complete."""
         settings, earlier, draft = data.settings, data.parent, data.settings.output_dir / DRAFT
@@ -174,26 +166,24 @@ class Output:
             plot_run(log.initial, log.lines, self.titles or {}).savefig(draft / self.plot)
         parent = full_name(settings.model) if settings.model else ""
         rows = [name for name in self.files if (draft / name).is_file()]
-        chats = [has_conversations(data.train)]
-        chats += [earlier.multi_turn] if earlier and not earlier.is_base_model else []
+        tuned = earlier if earlier and not earlier.is_base_model else None
+        stored = {name: value for name, value in vars(settings).items() if name not in _UNSTORED}
         run_file = RunFile(
             id=fingerprint(recipe),
             method=recipe["method"],
             parent=parent,
             parent_id=earlier.id if earlier else "",
-            base=earlier.base if earlier and not earlier.is_base_model else parent,
+            base=tuned.base if tuned else parent,
             template=data.template.name,
-            settings={
-                name: value for name, value in vars(settings).items() if name not in _UNSTORED
-            },
+            settings=stored,
             defaults=data.defaults,
             recipe=recipe,
             step=step,
             reply_limit=data.reply_limit,
             data_fingerprint=recipe["data"],
             held_out=sorted(stored_keys(data.held_out)),
-            trained_on=sorted(stored_keys(trained_on).union(earlier.trained_on if earlier else ())),
-            trained_openings=earlier.trained_openings if earlier else [],
+            trained_on=trained_on | (earlier.trained_on if earlier else set()),
+            trained_openings=earlier.trained_openings if earlier else set(),
             initial_metrics=log.initial,
             is_base_model=self.is_base_model,
             has_reference=self.has_reference,
@@ -205,7 +195,7 @@ class Output:
             separators=separators_of(
                 (row.reply for row in data.train), earlier.separators if earlier else None
             ),
-            multi_turn=any(chats) or (None if None in chats else False),
+            multi_turn=_has_seen_conversations(data.train, tuned),
         )
         (last := draft / ".run.json").write_text(run_file.to_json(settings.output_dir), "utf-8")
         sync(draft)
@@ -217,3 +207,11 @@ class Output:
         say(f"\nSaved the model{drawn} in {folder}.")
         if self.files:
             say(f"Beside it: {', '.join(str(beside(folder, name)) for name in self.files)}.")
+
+
+def _has_seen_conversations(rows: Sequence[Record], earlier: RunFile | None) -> bool | None:
+    """None if that is not known. Rows of ready-made tokens cannot tell."""
+    before = earlier.multi_turn if earlier else False
+    if before or any(len(system_and_questions(row.prompt)[1]) > 1 for row in rows):
+        return True
+    return before if rows and all(row.kind != "tokens" for row in rows) else None

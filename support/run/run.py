@@ -5,7 +5,7 @@ output folder. With one process on a CPU, `backward` and `clip_gradients` are Py
 
 A run writes into a draft folder. An earlier checkpoint stays whole until the new one is complete,
 and is then moved aside (folder.py). A plot or a tracker that fails costs only a note. Any other
-failure in the loop saves the last whole step (stopping.py).
+failure in the loop saves the last whole step (saves.py).
 """
 
 import shutil
@@ -21,7 +21,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from support.checkpoint.recipe import Recipe, fingerprint, make_recipe
 from support.console import only_a_note, say
-from support.data.loading import Data
+from support.data.loading import Data, stored_keys
 from support.errors import NothingToLearnError, Stopped, UserError
 from support.lm.hub import full_name, is_local, weights_fingerprint
 from support.lm.models import Model, describes_scalar_head, load_config, load_model
@@ -37,7 +37,7 @@ from support.run.processes import (
     micro_batches,
 )
 from support.run.saves import Saves
-from support.run.stopping import Rescue, deferred_signals
+from support.run.stopping import deferred_signals
 from support.run.weights import BestWeights, load_trainable, whole_model
 
 Item = TypeVar("Item")
@@ -69,8 +69,7 @@ class Run:
         self._log = RunLog(self.folder, processes, shown)
         self._log.earlier_seconds = seconds_before
         self._best = BestWeights(processes, self._log, self.folder, len(data.check or data.scored))
-        self._saves = Saves(data, self._recipe, processes, self._log, self._best)
-        self._rescue = Rescue(self._saves, self._log)
+        self._saves = Saves(data, self._recipe, self._log, self._best)
         self._metrics: dict[str, float] = {}  # of the step that is under way
         self._signals: list[int] = []
         self._validate: Validate = dict
@@ -107,7 +106,7 @@ class Run:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         with self._held:
             if error and not isinstance(error, Stopped | NothingToLearnError):
-                self._rescue.save_after(error, self._signals)
+                self._saves.save_after(error, self._signals)
 
     def _drop_unfinished_draft(self) -> None:
         if not finished_draft(self.settings.output_dir):
@@ -123,7 +122,7 @@ class Run:
 
     def prepare(self, model: Model, optimizer: Any, scheduler: LambdaLR) -> tuple[Model, Any]:
         """Hand over what a save must hold. A launcher of several processes wraps the first two."""
-        self._scheduler = self._saves.scheduler = scheduler
+        self._saves.scheduler = scheduler
         return self._processes.prepare(model, optimizer)
 
     @property
@@ -148,18 +147,17 @@ class Run:
         self._saves.check_room(self._total)
         if self._saves.resumed:
             self._saves.restore(self._validate)
-        self._signals = self._training.enter_context(deferred_signals(self._rescue.can_save))
+        self._signals = self._training.enter_context(deferred_signals(self._saves.can_save_alone))
         self._training.enter_context(self._log.tracking(self._total))
         if unchecked := self._saves.resumed.get("unchecked"):
             self._metrics, self._rate = unchecked["metrics"], unchecked["rate"]
             self.validate_and_save_if_due(self._log.step + 1, self._validate)
         for step in range(self._log.step + 1, self._total + 1):
             if self._best.has_stalled:
-                say(
-                    f"Stopping, since the last {self.settings.patience} validations showed no gain."
-                )
+                patience = self.settings.patience
+                say(f"Stopping, since the last {patience} validations showed no gain.")
                 return
-            self._rescue.is_whole = True
+            self._saves.is_whole = True
             self._metrics, self._rate = {}, self._processes.optimizer.param_groups[0]["lr"]
             yield step, plan[step - 1]
 
@@ -189,34 +187,35 @@ class Run:
 
     def clip_gradients(self, limit: float) -> None:
         self._metrics["grad_norm"] = self._processes.clip_gradients(limit)
-        self._rescue.is_whole = False  # the optimizer's step comes next
+        self._saves.is_whole = False  # the optimizer's step comes next
 
     def validate_and_save_if_due(self, step: int, validate: Validate) -> bool:
         """Ends a step, writes its metrics, and returns whether it validated. After Ctrl-C or
         SIGTERM, it saves and raises Stopped."""
-        self._rescue.unchecked = {"metrics": self._metrics, "rate": self._rate}
-        self._rescue.is_whole = True
+        self._saves.unchecked = {"metrics": self._metrics, "rate": self._rate}
+        self._saves.is_whole = True
         is_due = self._log.is_time_to_validate(step)
         held_out = self._processes.from_main(validate()) if is_due else {}
         # The log may find that the step diverged.
-        self._rescue.is_whole, self._rescue.unchecked = False, None
+        self._saves.is_whole, self._saves.unchecked = False, None
         self._log.write(step, self._metrics, self._rate, held_out)
+        is_last = step == self._total
         if is_due:
-            self._offer(step)
+            self._offer(step, is_last)
 
-        every, is_last = self.settings.save_every, step == self._total
+        every = self.settings.save_every
         stop = any(self._processes.sum([len(self._signals)])) and not is_last
         if stop or (every and step % every == 0):
             # After the last step there is a model to save, which matters more.
             with only_a_note("the last save failed") if is_last else nullcontext():
-                self._saves.save()
+                self._saves.save(step)
         if stop:
-            raise Stopped(step, self._saves.path(step), next(iter(self._signals), None))
+            raise Stopped(step, self._saves.path(step), self._signals)
         return is_due
 
-    def _offer(self, step: int) -> None:
+    def _offer(self, step: int, is_last: bool = False) -> None:
         with writing_to(self.settings.output_dir, can_resume=bool(self._saves.own)):
-            self._best.offer(step)
+            self._best.offer(step, is_last)
 
     # Passes that learn nothing
 
@@ -277,15 +276,16 @@ class Run:
 
         A signal that came too late to stop the training raises Stopped once that is done.
         """
-        folder, saves, best = self.settings.output_dir, self._saves, self._best
+        folder, recipe = self.settings.output_dir, self._recipe
+        saves, best = self._saves, self._best
         best.say_choice()
         with self._training:
             with writing_to(folder, can_resume=bool(saves.own)):
-                model = whole_model(self.template, self._processes, best, self._recipe["weights"])
+                model = whole_model(self.template, self._processes, best, recipe["weights"])
                 if self.is_main:
                     saves.move_others_aside()
-                    facts = self._data, self._recipe, self._log, best.kept_step, trained_on
-                    self._output.complete_draft(model, *facts)
+                    step, keys = best.kept_step, stored_keys(trained_on)
+                    self._output.complete_draft(model, self._data, recipe, self._log, step, keys)
             if self.is_main:
                 move_finished_run_up(folder, self.settings.overwrite)
                 with only_a_note("the run's saves could not be removed"):
@@ -293,8 +293,7 @@ class Run:
             self._processes.accelerator.wait_for_everyone()
         self._output.say_where(folder)
         if any(self._processes.sum([len(self._signals)])):
-            number = next(iter(self._signals), None)
-            raise Stopped(self._log.step, self.settings.output_dir, number, is_finished=True)
+            raise Stopped(self._log.step, folder, self._signals, is_finished=True)
         return model
 
 

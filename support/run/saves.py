@@ -1,20 +1,20 @@
 """Saves a run as it goes, and takes it up again from the last save.
 
 A save is the folder saves/step-<N> in the output folder. It holds the weights, optimizer, schedule,
-random state and metrics, and the best weights so far. The saves there are of one run. Before
-another run writes its first, it moves them aside, as it will the earlier model.
+random state and metrics, and the best weights if they are of an earlier step. The saves there are
+of one run. Before another run writes its first, it moves them aside, as it will the earlier model.
 
 What a script asked a save to remember, such as sampled pairs, may hold rows. So it lies beside the
 model's folder, in NAME.resume.
 """
 
 import json
-import os
+import math
 import random
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,40 +27,42 @@ from support.checkpoint.recipe import Recipe, describe_changes, is_mended, rows_
 from support.checkpoint.run_file import read_stored, run_in, saves_in
 from support.console import only_a_note, say, warn
 from support.data.loading import Data
-from support.errors import UserError, first_line, is_out_of_memory
+from support.errors import Stopped, UserError, first_line, is_out_of_memory
 from support.lm.models import save_description
 from support.outputs import DRAFT, beside, check_room, delete, draft_of, make_way, seal, writing_to
 from support.run.log import RunLog
-from support.run.processes import Processes
 from support.run.weights import BestWeights, read_weights, write_weights
-
-_FORCED = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
 
 
 class Saves:
-    def __init__(
-        self, data: Data, recipe: Recipe, processes: Processes, log: RunLog, best: BestWeights
-    ) -> None:
+    """The run keeps `is_whole` and `unchecked` up to date as it goes through each step."""
+
+    def __init__(self, data: Data, recipe: Recipe, log: RunLog, best: BestWeights) -> None:
         self._data, self._recipe, self._log, self._best = data, recipe, log, best
-        self.processes, self._output_dir = processes, data.settings.output_dir
-        self.scheduler: Any = None  # until the run has made one
-        self.folder = self._output_dir / "saves"
-        self.resumed: dict[str, Any] = {}  # the state of the save to go on from
+        self._processes, self._settings = log.processes, data.settings
+        self._output_dir = data.settings.output_dir
+        self._weights_name = "lora.safetensors" if data.settings.lora_rank else "model.safetensors"
+        self._mark = self._processes.from_main(uuid.uuid4().hex)  # tells its saves from others
         self._remembered: dict[str, Any] = {}
-        self._mark = processes.from_main(uuid.uuid4().hex)  # tells this run's saves from others
+        self.folder = self._output_dir / "saves"
+        self.scheduler: Any = None  # until the run has made one
+        self.resumed: dict[str, Any] = {}  # the state of the save to go on from
+        self._is_mended = self._rows_differ = False  # since that save
+        self.is_whole = False  # whether weights, optimizer and log could be saved this instant
+        self.unchecked: dict[str, Any] | None = None  # what a step measured, until it is logged
 
     # Going on
 
     def find_where_to_go_on(self) -> bool:
         """Returns whether --resume has found nothing left to do."""
-        folder, settings = saves_folder(self._output_dir), self._data.settings
-        run = run_in(self._output_dir) if settings.resume else None
-        saves = saves_in(folder)[-1:] if (folder / UNFINISHED).exists() or not run else []
-        if not settings.resume:
-            if saves and (folder / UNFINISHED).exists():
+        folder = saves_folder(self._output_dir)
+        is_unfinished, saves = (folder / UNFINISHED).exists(), saves_in(folder)[-1:]
+        if not self._settings.resume:
+            if saves and is_unfinished:
                 warn(f"starting afresh, though {saves[0]} holds an unfinished run for --resume.")
             return False
-        states = [self._read_state(save) for save in saves]
+        run = run_in(self._output_dir)
+        states = [_read_state(save) for save in saves if is_unfinished or not run]
         recipes = [state["recipe"] for state in states] + ([run.recipe] if run else [])
         changes = [describe_changes(recipe, self._recipe) for recipe in recipes]
         if changes and all(changes):
@@ -68,9 +70,8 @@ class Saves:
                 f"Cannot resume the run in {self._output_dir}: {changes[0]}. Put that back, or "
                 "drop --resume to start afresh."
             )
-        if saves and not changes[0]:
-            self.folder, self.resumed = folder, self._with_remembered(states[0], saves[0])
-            self._remembered = {} if self._is_outdated else self.resumed["remembered"]
+        if states and not changes[0]:
+            self._go_on_from(saves[0], states[0])
         elif not run:
             warn(f"{self._output_dir} holds no save, so the run starts from its beginning.")
         # A reward that only measured a run has left no trace in its weights.
@@ -80,65 +81,7 @@ class Saves:
             return True
         return False
 
-    @property
-    def _is_outdated(self) -> bool:
-        """Whether the save's samples and scores came from another reward, or from other rows."""
-        stored = self.resumed["recipe"]
-        return is_mended(stored, self._recipe) or rows_differ(stored, self._recipe)
-
-    def remember(self, name: str, compute: Callable[[], Any], afresh: bool) -> Any:
-        if afresh or name not in self._remembered:
-            value = self._remembered[name] = self.processes.from_main(compute())
-            is_plan = self.resumed and not self.scheduler  # made before the first step
-            if is_plan and is_mended(self.resumed["recipe"], self._recipe):
-                earlier = self.resumed["remembered"].get(name, value)
-                if _as_json(earlier) != _as_json(value):
-                    say(f"The mended --reward gives other {name}, so the run starts again.")
-                    self.folder, self.resumed = self._output_dir / "saves", {}
-        return self._remembered[name]
-
-    def restore(self, validate: Callable[[], dict[str, float]]) -> None:
-        """The model still holds the starting weights."""
-        state, best, save = self.resumed, self._best, saves_in(self.folder)[-1]
-        if is_mended(state["recipe"], self._recipe):
-            say("The file of --reward has changed. The steps taken so far stay as they were.")
-        if rows_differ(state["recipe"], self._recipe):
-            lost = " It may have trained on any of them, so none is held out."
-            was_held_out = state["recipe"].get("held_out") and not self._recipe["held_out"]
-            warn(f"the data gives other rows than the run began with.{lost * bool(was_held_out)}")
-        best_file = save / state["best_file"]
-        with _naming_damage(save):
-            self._log.restore(state["log"])
-            has_copy = bool(state["best_step"]) and best_file.is_file()
-            if best.is_wanted and (self._is_outdated or (state["best_step"] and not has_copy)):
-                self._choose_again(validate, best_file if has_copy else None)
-            else:
-                best.step, best.checked = state["best_step"], state["checked"]
-                if best.step is not None:
-                    best.copy_from(best_file) if has_copy else best.copy_from_model()
-            self.scheduler.load_state_dict(state["scheduler"])
-            self._read_tensors(save)
-        say(f"Resuming from {save}.")
-
-    def _choose_again(self, validate: Callable[[], dict[str, float]], file: Path | None) -> None:
-        """Scores on another scale cannot be compared with the next. So the weights that the run
-        can still go back to are scored again: the starting ones, and the best so far."""
-        self._log.rescore(0, self.processes.from_main(validate()))
-        self._best.offer(0)
-        if file and not self.processes.sharding:
-            read_weights(file, self.processes.model)
-            self._log.rescore(self.resumed["best_step"], self.processes.from_main(validate()))
-            self._best.offer(self.resumed["best_step"])
-
-    def _read_state(self, save: Path) -> dict[str, Any]:
-        damaged = f"{save / 'state.json'} is damaged. Delete {save} to use the save before it."
-        state = read_stored(save / "state.json", damaged)
-        needed = {"recipe", "scheduler", "log", "best_step", "best_file", "checked", "unchecked"}
-        if not {*needed, "remembers_beside"} <= state.keys():
-            raise UserError(damaged)
-        return state
-
-    def _with_remembered(self, state: dict[str, Any], save: Path) -> dict[str, Any]:
+    def _go_on_from(self, save: Path, state: dict[str, Any]) -> None:
         file, remembered = self._file_beside(save), state.get("remembered", {})
         try:
             remembered = json.loads(file.read_bytes()) if state["remembers_beside"] else remembered
@@ -147,16 +90,72 @@ class Saves:
                 f"{save} needs {file}, which is missing or damaged. Put that back, or drop "
                 "--resume to start afresh."
             ) from None
-        return with_remembered(state, remembered)
+        self.folder, self.resumed = save.parent, with_remembered(state, remembered)
+        self._is_mended = is_mended(self.resumed["recipe"], self._recipe)
+        self._rows_differ = rows_differ(self.resumed["recipe"], self._recipe)
+        if not (self._is_mended or self._rows_differ):  # else its samples and scores are outdated
+            self._remembered = self.resumed["remembered"]
 
     def _file_beside(self, save: Path) -> Path:
         return beside(self._output_dir, "resume") / f"{save.parent.name}.{save.name}.json"
+
+    def remember(self, name: str, compute: Callable[[], Any], afresh: bool) -> Any:
+        if afresh or name not in self._remembered:
+            value = self._remembered[name] = self._processes.from_main(compute())
+            is_plan = self.resumed and not self.scheduler  # made before the first step
+            if is_plan and self._is_mended:
+                earlier = self.resumed["remembered"].get(name, value)
+                if _as_json(earlier) != _as_json(value):
+                    say(f"The mended --reward gives other {name}, so the run starts again.")
+                    self.folder, self.resumed = self._output_dir / "saves", {}
+        return self._remembered[name]
+
+    def restore(self, validate: Callable[[], dict[str, float]]) -> None:
+        """The model still holds the starting weights."""
+        state, save = self.resumed, saves_in(self.folder)[-1]
+        if self._is_mended:
+            say("The file of --reward has changed. The steps taken so far stay as they were.")
+        if self._rows_differ:
+            lost = " It may have trained on any of them, so none is held out."
+            was_held_out = state["recipe"].get("held_out") and not self._recipe["held_out"]
+            warn(f"the data gives other rows than the run began with.{lost * bool(was_held_out)}")
+        try:
+            self._log.restore(state["log"])
+            self._restore_best(save / state["best_file"], validate)
+            self.scheduler.load_state_dict(state["scheduler"])
+            self._read_tensors(save)
+        except Exception as error:  # a damaged file raises errors of many kinds
+            if isinstance(error, UserError) or is_out_of_memory(error):
+                raise
+            raise UserError(
+                f"{save} does not load ({first_line(error)}). Delete it to use the save before it."
+            ) from None
+        say(f"Resuming from {save}.")
+
+    def _restore_best(self, file: Path, validate: Callable[[], dict[str, float]]) -> None:
+        """Scores on another scale cannot be compared with the next. Then the weights that the run
+        can still go back to are scored again: the starting ones, and the best so far."""
+        best, processes, step = self._best, self._processes, self.resumed["best_step"]
+        is_lost = step and not file.is_file()
+        if best.is_wanted and (self._is_mended or self._rows_differ or is_lost):
+            self._log.rescore(0, processes.from_main(validate()))
+            best.offer(0)
+            if step and not (is_lost or processes.sharding):
+                read_weights(file, processes.model)
+                self._log.rescore(step, processes.from_main(validate()))
+                best.offer(step)
+            return
+        best.step, best.checked = step, self.resumed["checked"]
+        if step == 0 or is_lost:
+            best.copy_from_model()
+        elif step and processes.is_main:
+            shutil.copyfile(file, best.file)
 
     # Saving
 
     def check_room(self, total_steps: int) -> None:
         """For the model, the best weights, and saves, which also hold AdamW's two means."""
-        weights, settings = list(self.processes.model.parameters()), self._data.settings
+        weights, settings = list(self._processes.model.parameters()), self._settings
         model = 4 * sum(weight.numel() for weight in weights)  # all are fp32
         trained = 4 * sum(weight.numel() for weight in weights if weight.requires_grad)
         best = trained * self._best.is_wanted
@@ -175,51 +174,74 @@ class Saves:
         is_own = self.resumed or (marker.is_file() and marker.read_text("utf-8") == self._mark)
         return saves_in(self.folder) if is_own else []
 
-    def save(self) -> None:
+    def save(self, step: int) -> None:
         """All processes call this together."""
         # A step that was saved before its check is not saved again.
-        if not self.processes.from_main(self.path(self._log.step) in self.own):
+        if not self._processes.from_main(self.path(step) in self.own):
             with writing_to(self._output_dir, can_resume=bool(self.own)):
-                self._write(self._log.step, None, self.processes.accelerator.wait_for_everyone)
-        self.processes.accelerator.wait_for_everyone()
+                self._write(step, alone=False)
+        self._processes.accelerator.wait_for_everyone()
 
-    def save_alone(self, unchecked: dict[str, Any] | None) -> int:
-        """After a failure, which the other processes may know nothing of. Returns the step.
+    def can_save_alone(self) -> bool:
+        """Each process holds the whole state, unless they shard."""
+        return self.is_whole and not self._processes.sharding
 
-        `unchecked` is what a step measured, if it was taken but not yet validated and logged.
-        """
-        step = self._log.step + bool(unchecked)
-        with FileLock(self._best.file.with_name(".saving")):
-            if self.path(step) not in self.own:
-                self._write(step, unchecked, wait=None)
-        return step
+    def save_after(self, error: BaseException, signals: list[int]) -> None:
+        """Save the last whole step, if there is one, and add to the error how to go on. The other
+        processes may know nothing of the failure."""
+        can_save, self.is_whole = self.can_save_alone(), False
+        step, is_saved = self._log.step + bool(self.unchecked), False
+        with only_a_note("the run could not be saved"):
+            if can_save and step and self._is_finite():
+                with FileLock(self._best.file.with_name(".saving")):
+                    if self.path(step) not in self.own:
+                        self._write(step, alone=True)
+                is_saved = True
+        # When one process stops, the others learn of it by an error.
+        is_told = signals and self._processes.count > 1 and isinstance(error, RuntimeError)
+        if is_saved and (is_told or isinstance(error, KeyboardInterrupt)):
+            raise Stopped(step, self.path(step), signals) from None
+        if is_saved:
+            error.add_note(
+                f"Step {step} is saved in {self.path(step)}. To go on from there, run the "
+                "same command with --resume."
+            )
+        elif self._log.step and self.own:
+            error.add_note(f"The last save is {self.own[-1]}.")
 
-    def _write(self, step: int, unchecked: Any, wait: Callable[[], None] | None) -> None:
-        """With no others to `wait` for, one process writes for all. Each holds the whole state,
-        unless they shard."""
-        draft, save = self.folder / DRAFT, self.path(step)
-        is_writer = self.processes.is_main or not wait
-        if is_writer and not self.own:
-            self.move_others_aside()
-        with _fresh(draft) if is_writer else nullcontext():
-            if wait:
-                wait()
-            self._write_tensors(draft, is_writer, alone=not wait)
-            if wait:
-                wait()
+    def _is_finite(self) -> bool:
+        metrics = self.unchecked["metrics"].values() if self.unchecked else ()
+        sums = (weight.sum().item() for weight in self._processes.trained_weights.values())
+        return all(map(math.isfinite, (*metrics, *sums)))
+
+    def _write(self, step: int, alone: bool) -> None:
+        """A process that is `alone` writes for all, and waits for none."""
+        draft, is_writer = self.folder / DRAFT, alone or self._processes.is_main
+        wait = (lambda: None) if alone else self._processes.accelerator.wait_for_everyone
+        with ExitStack() as afterwards:
             if is_writer:
-                self._write_state(draft, save, unchecked)
+                if not self.own:
+                    self.move_others_aside()
+                shutil.rmtree(draft, ignore_errors=True)  # left by a kill
+                draft.mkdir(parents=True)
+                afterwards.callback(shutil.rmtree, draft, ignore_errors=True)
+            wait()
+            self._write_tensors(draft, is_writer, alone)
+            wait()
+            if is_writer:
+                self._write_state(draft, step)
                 if not (self.own and (self.folder / UNFINISHED).exists()):
                     (self.folder / UNFINISHED).write_text(self._mark, encoding="utf-8")
-                seal(draft, save)
-                self._delete(self.own[: -self._data.settings.keep_last])
+                seal(draft, self.path(step))
+                self._delete(self.own[: -self._settings.keep_last])
 
-    def _write_state(self, draft: Path, save: Path, unchecked: Any) -> None:
+    def _write_state(self, draft: Path, step: int) -> None:
         best = self._best
-        if best.step:  # a resumed run has the starting weights anyway
+        holds_best = best.step == step and not self._processes.sharding
+        if best.step and not holds_best:  # a resumed run has the starting weights anyway
             shutil.copyfile(best.file, draft / best.file.name)
         if self._remembered:
-            remembered = draft_of(file := self._file_beside(save))
+            remembered = draft_of(file := self._file_beside(self.path(step)))
             remembered.write_text(_as_json(self._remembered), encoding="utf-8")
             seal(remembered, file)
         state = {
@@ -228,11 +250,11 @@ class Saves:
             "defaults": self._data.defaults,
             "scheduler": self.scheduler.state_dict(),
             "log": self._log.state(),
-            "unchecked": unchecked,
+            "unchecked": self.unchecked,
             "remembers_beside": bool(self._remembered),
             "best_step": best.step,
             "checked": best.checked,
-            "best_file": best.file.name,
+            "best_file": self._weights_name if holds_best else best.file.name,
         }
         (draft / "state.json").write_text(json.dumps(state), encoding="utf-8")
 
@@ -245,14 +267,14 @@ class Saves:
     def move_others_aside(self) -> None:
         """With --output-dir NAME.old-N, such a run can still be resumed."""
         folders = filter(saves_in, self._output_dir.glob("saves*"))
-        inside = {f.name: f for f in folders if f != self.folder or not self.own}
+        inside = {each: f"/{each.name}" for each in folders if each != self.folder or not self.own}
         remembered = beside(self._output_dir, "resume")
-        outside = {".resume": remembered} if inside and not self.own and remembered.is_dir() else {}
-        make_way("saves", self._output_dir, inside, outside, self._data.settings.overwrite)
+        outside = {remembered: ".resume"} if inside and not self.own and remembered.is_dir() else {}
+        make_way("saves", self._output_dir, outside | inside, self._settings.overwrite)
 
     def tidy_up(self) -> None:
         """Once the run has finished, only saves that were asked for stay."""
-        self._delete([] if self._data.settings.save_every else self.own)
+        self._delete([] if self._settings.save_every else self.own)
         delete(self.folder / UNFINISHED)
         for folder in (self.folder / DRAFT, self.folder, beside(self._output_dir, "resume")):
             with suppress(OSError):
@@ -260,11 +282,8 @@ class Saves:
 
     # Tensors
 
-    def _weights_file(self, save: Path) -> Path:
-        return save / ("lora.safetensors" if self._data.settings.lora_rank else "model.safetensors")
-
     def _write_tensors(self, draft: Path, is_writer: bool, alone: bool) -> None:
-        processes, settings = self.processes, self._data.settings
+        processes, settings = self._processes, self._settings
         accelerator = processes.accelerator
         # accelerate would write the frozen weights too, and under its wrappers' names.
         with accelerator.register_save_state_pre_hook(lambda _, weights, __: weights.clear()):
@@ -276,72 +295,48 @@ class Saves:
             if not processes.is_main:  # accelerate leaves this file to the main process
                 torch.save(processes.optimizer.state_dict(), draft / "optimizer.bin")
         if is_writer and not processes.sharding:
-            write_weights(processes.trained_weights, self._weights_file(draft))
+            write_weights(processes.trained_weights, draft / self._weights_name)
             if not settings.lora_rank:  # then the save is a model folder as well
                 save_description(processes.model, self._data.template, draft, settings.system)
 
     def _read_tensors(self, save: Path) -> None:
-        processes = self.processes
-        _check_random_state(save, processes)
+        from accelerate.utils import load, patch_environment
+
+        processes, accelerator = self._processes, self._processes.accelerator
         with (
-            processes.accelerator.register_load_state_pre_hook(lambda models, _: models.clear()),
-            _only_tensors(processes),
+            # DeepSpeed asks torch.load to run whatever a file holds.
+            patch_environment(torch_force_weights_only_load=1),
+            torch.serialization.safe_globals(_plain_classes(processes.sharding)),
+            accelerator.register_load_state_pre_hook(lambda models, _: models.clear()),
         ):
-            processes.accelerator.load_state(str(save))
+            # accelerate goes on without a word if this file does not load.
+            states = load(save / f"random_states_{accelerator.process_index}.pkl")
+            random.Random().setstate(states["random_state"])
+            np.random.RandomState().set_state(states["numpy_random_seed"])
+            torch.Generator().set_state(states["torch_manual_seed"])
+            accelerator.load_state(str(save))
         if not processes.sharding:  # else only the launcher knows where each shard goes
-            read_weights(self._weights_file(save), processes.model)
+            read_weights(save / self._weights_name, processes.model)
+
+
+def _plain_classes(sharding: str | None) -> list[Any]:
+    """What a save may hold besides tensors."""
+    if sharding != "DeepSpeed":
+        return []
+    from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
+    from deepspeed.runtime.zero.config import ZeroStageEnum
+
+    return [DynamicLossScaler, LossScaler, ZeroStageEnum]
+
+
+def _read_state(save: Path) -> dict[str, Any]:
+    damaged = f"{save / 'state.json'} is damaged. Delete {save} to use the save before it."
+    state = read_stored(save / "state.json", damaged)
+    needed = {"recipe", "scheduler", "log", "best_step", "best_file", "checked", "unchecked"}
+    if not {*needed, "remembers_beside"} <= state.keys():
+        raise UserError(damaged)
+    return state
 
 
 def _as_json(value: Any) -> str:
     return json.dumps(value, default=list)  # an example's tokens are arrays
-
-
-@contextmanager
-def _fresh(draft: Path) -> Iterator[None]:
-    shutil.rmtree(draft, ignore_errors=True)  # left by a kill
-    draft.mkdir(parents=True)
-    try:
-        yield
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-@contextmanager
-def _naming_damage(save: Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # a damaged file raises errors of many kinds
-        if isinstance(error, UserError) or is_out_of_memory(error):
-            raise
-        raise UserError(
-            f"{save} does not load ({first_line(error)}). Delete it to use the save before it."
-        ) from None
-
-
-def _check_random_state(folder: Path, processes: Processes) -> None:
-    """accelerate goes on without a word if this file does not load."""
-    from accelerate.utils import load
-
-    with _only_tensors(processes):
-        states = load(folder / f"random_states_{processes.accelerator.process_index}.pkl")
-    random.Random().setstate(states["random_state"])
-    np.random.RandomState().set_state(states["numpy_random_seed"])
-    torch.Generator().set_state(states["torch_manual_seed"])
-
-
-@contextmanager
-def _only_tensors(processes: Processes) -> Iterator[None]:
-    """DeepSpeed asks torch.load to run whatever a file holds. Allow only its own plain classes."""
-    allowed: list[type] = []
-    if processes.sharding == "DeepSpeed":
-        from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
-        from deepspeed.runtime.zero.config import ZeroStageEnum
-
-        allowed = [DynamicLossScaler, LossScaler, ZeroStageEnum]
-    earlier = os.environ.get(_FORCED, "0")
-    os.environ[_FORCED] = "1"
-    try:
-        with torch.serialization.safe_globals(list(allowed)):
-            yield
-    finally:
-        os.environ[_FORCED] = earlier

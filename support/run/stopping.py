@@ -1,16 +1,9 @@
-"""A run that is told to stop, or that fails, saves its last whole step for --resume."""
+"""A run that is told to stop first reaches a step that it can save."""
 
-import math
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
-
-from support.console import only_a_note
-from support.errors import Stopped
-from support.run.log import RunLog
-from support.run.saves import Saves
 
 PATIENCE = 10.0  # seconds. A scheduler sends one SIGTERM, and often kills 30 seconds later.
 
@@ -26,11 +19,10 @@ def deferred_signals(can_save: Callable[[], bool]) -> Iterator[list[int]]:
     overdue, ended = threading.Event(), threading.Event()
 
     def note(number: int, _frame: object) -> None:
-        if overdue.is_set():
+        is_urgent = bool(received)
+        if overdue.is_set():  # this is the reminder, and no new signal
             overdue.clear()
-            is_urgent = True
         else:
-            is_urgent = bool(received)
             received.append(number)
         if (is_urgent and can_save()) or received.count(signal.SIGINT) > 2:
             raise KeyboardInterrupt
@@ -58,44 +50,3 @@ def deferred_signals(can_save: Callable[[], bool]) -> Iterator[list[int]]:
             watcher.join()
         for number, handler in earlier.items():
             signal.signal(number, handler)
-
-
-class Rescue:
-    """The run keeps `is_whole` and `unchecked` up to date as it goes through each step."""
-
-    def __init__(self, saves: Saves, log: RunLog) -> None:
-        self._saves, self._log = saves, log
-        self._processes = saves.processes
-        self.is_whole = False  # whether weights, optimizer and log could be saved this instant
-        self.unchecked: dict[str, Any] | None = None  # of a step that awaits its validation
-
-    def can_save(self) -> bool:
-        """Without the help of any other process."""
-        return self.is_whole and not self._processes.sharding
-
-    def save_after(self, error: BaseException, signals: Sequence[int]) -> None:
-        """Save the last whole step, if there is one, and add to the error how to go on."""
-        saves, log = self._saves, self._log
-        can_save, self.is_whole, step = self.can_save(), False, None
-        if can_save and (log.step or self.unchecked):
-            with only_a_note("the run could not be saved"):
-                if self._is_finite():
-                    step = saves.save_alone(self.unchecked)
-        # When one process stops, the others learn of it by an error.
-        is_told = signals and self._processes.count > 1 and isinstance(error, RuntimeError)
-        if step and (is_told or isinstance(error, KeyboardInterrupt)):
-            raise Stopped(step, saves.path(step), next(iter(signals), None)) from None
-        if step:
-            error.add_note(
-                f"Step {step} is saved in {saves.path(step)}. To go on from there, run the "
-                "same command with --resume."
-            )
-        elif log.step and saves.own:
-            error.add_note(f"The last save is {saves.own[-1]}.")
-
-    def _is_finite(self) -> bool:
-        metrics = self.unchecked["metrics"] if self.unchecked else {}
-        weights = (weight for weight in self._processes.model.parameters() if weight.requires_grad)
-        return all(map(math.isfinite, metrics.values())) and all(
-            w.sum().isfinite() for w in weights
-        )

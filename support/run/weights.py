@@ -1,7 +1,6 @@
 """The weights of a run: made ready to train, kept if they are the best so far, and handed back."""
 
 import math
-import shutil
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -79,8 +78,6 @@ def checks_without_gain(checks: Sequence[Line]) -> int:
     """How many of the last set no record, neither for the reward nor for the loss."""
     rewards = [check.get("reward", 0) for check in checks]
     losses = [check.get("loss", 0) for check in checks]
-    if not checks:
-        return 0
     return len(checks) - 1 - max(rewards.index(max(rewards)), losses.index(min(losses)))
 
 
@@ -120,7 +117,7 @@ class BestWeights:
         self.step: int | None = None
         self.checked: list[int] = []  # the steps whose scores can be compared
 
-    def offer(self, step: int) -> None:
+    def offer(self, step: int, is_last: bool = False) -> None:
         """The model holds that step's weights, and the log its metrics."""
         check, earlier = self._check(step), list(map(self._check, self.checked))
         if not (self.is_wanted and check.keys() & {"reward", "loss"}):
@@ -129,14 +126,16 @@ class BestWeights:
         best = None if self.step is None else self._check(self.step)
         if (step or self.may_keep_start) and is_better(check, best, earlier, self._prompts):
             self.step = step
-            self.copy_from_model()
+            # If no step follows, the model goes on holding them. But a save cannot gather shards.
+            if self._processes.sharding or not (is_last or self.has_stalled):
+                self.copy_from_model()
 
     @property
     def has_stalled(self) -> bool:
         """A method may get worse before it gets better, so the start sets no record."""
         patience = self._processes.settings.patience
         trained = [self._check(step) for step in self.checked if step]
-        return bool(patience and checks_without_gain(trained) >= patience)
+        return bool(patience and trained and checks_without_gain(trained) >= patience)
 
     def _check(self, step: int) -> Line:
         line = self._log.line_at(step).items()
@@ -147,10 +146,6 @@ class BestWeights:
         weights = self._processes.gather_weights()
         if self._processes.is_main:
             write_weights({n: weights[n] for n in self._processes.trained_weights}, self.file)
-
-    def copy_from(self, file: Path) -> None:
-        if self._processes.is_main:
-            shutil.copyfile(file, self.file)
 
     @property
     def kept_step(self) -> int:

@@ -2,7 +2,7 @@
 
 import shutil
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 from conftest import (
@@ -27,6 +27,7 @@ from support.data.loading import set_aside
 from support.errors import Stopped, UserError
 from support.rows.reading import read_data_file
 from support.rows.records import Record, ask, prompt_text
+from support.run import weights as run_weights
 from support.run.log import RunLog
 from support.run.weights import checks_without_gain, harm, is_better
 
@@ -286,6 +287,33 @@ def test_an_earlier_best_step_is_kept_across_resume(train, foretold, lora_rank, 
     assert read_run("out").step == 1
     assert_same_weights("out", "straight", 0)
     assert not is_same(*(load_file(Path(f, "model.safetensors")) for f in ("out", lively)))
+
+
+@only_grpo
+def test_the_best_weights_are_copied_only_if_another_step_follows(train, foretold, monkeypatch):
+    seen = foretold(1, 0, 2, 0, 9)
+    monkeypatch.setattr(run_weights, "save_file", writes := Mock(wraps=run_weights.save_file))
+    train()
+    assert writes.call_count == 2  # for the steps 0 and 2
+    assert is_same(load_file("out/model.safetensors"), seen[4])
+
+
+@only_grpo
+@with_lora_too
+@pytest.mark.parametrize(("rewards", "best"), [((1, 2, 9, 3, 4), 2), ((1, 2, 3, 4, 9), 4)])
+def test_a_save_of_the_best_step_holds_its_weights_once_and_resumes_with_them(
+    train, foretold, lora_rank, rewards, best
+):
+    options = {"lora_rank": lora_rank, "save_every": 2}
+    foretold(*rewards * 2)
+    train("straight", **options)
+    full_disk = patch("support.run.folder.save_model", side_effect=OSError)
+    with signal_during(2) if best == 2 else full_disk, pytest.raises((Stopped, UserError)):
+        train(**options)
+    assert len(list(Path(f"out/saves/step-{best}").glob("*.safetensors"))) == 1
+    train(resume=True, **options)
+    assert read_run("out").step == best
+    assert_same_weights("out", "straight", 0)
 
 
 @only_grpo
