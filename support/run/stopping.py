@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 PATIENCE = 10.0  # seconds. A scheduler sends one SIGTERM, and often kills 30 seconds later.
 
@@ -36,17 +36,14 @@ def deferred_signals(can_save: Callable[[], bool]) -> Iterator[list[int]]:
                 signal.pthread_kill(thread, received[0])
             was_waiting = bool(received)
 
-    may_listen = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if may_listen else ()
-    earlier = {number: signal.signal(number, note) for number in numbers}
-    watcher = threading.Thread(target=remind, args=[threading.get_ident()], daemon=True)
-    if may_listen and hasattr(signal, "pthread_kill"):  # Windows has none
-        watcher.start()
-    try:
+    with ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():  # no other may listen
+            for number in (signal.SIGINT, signal.SIGTERM):
+                earlier = signal.signal(number, note)
+                undo.callback(signal.signal, number, earlier)
+            if hasattr(signal, "pthread_kill"):  # Windows has none
+                watcher = threading.Thread(target=remind, args=[threading.get_ident()], daemon=True)
+                watcher.start()
+                undo.callback(watcher.join)
+                undo.callback(ended.set)
         yield received
-    finally:
-        ended.set()
-        if watcher.ident:
-            watcher.join()
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
