@@ -1,8 +1,6 @@
 """Step 4: what the metrics measure, and how sure a difference between two models is."""
 
 import math
-from itertools import combinations, product
-from statistics import fmean
 
 import numpy as np
 import pytest
@@ -10,7 +8,7 @@ import torch
 from conftest import load, load_plainly
 
 from data_loader import create_dataloader
-from evaluate import compute_perplexity, pass_at_k
+from evaluate import compute_perplexity
 from support.evaluation.metrics import difference, estimate, mean_of
 from support.evaluation.text_metrics import rouge_l
 from utils import Sampling, choose_tokens
@@ -54,22 +52,6 @@ def test_rouge_l_is_the_f1_of_the_words_that_come_in_the_same_order():
     expected = 2 * precision * recall / (precision + recall)
     assert rouge_l("The cat sat on the mat.", "the cat lay on mat") == pytest.approx(expected)
     assert rouge_l("one two three", "three two one") == pytest.approx(1 / 3)
-
-
-@pytest.mark.parametrize("samples", [1, 5, 8])
-def test_pass_at_k_is_the_share_of_all_picks_of_k_samples_that_hold_a_right_one(samples):
-    for right, k in product(range(samples + 1), range(1, samples + 1)):
-        picks = combinations([True] * right + [False] * (samples - right), k)
-        assert pass_at_k(samples, right, k) == pytest.approx(fmean(map(any, picks)))
-    with pytest.raises(ValueError, match="no pass@"):
-        pass_at_k(samples, 0, samples + 1)
-
-
-def test_pass_at_k_is_unbiased():
-    """Over every way in which 6 samples can fall, if each is right with a chance of 0.3."""
-    falls = [sum(marks) for marks in product((0, 1), repeat=6)]
-    mean = sum(0.3**right * 0.7 ** (6 - right) * pass_at_k(6, right, 4) for right in falls)
-    assert mean == pytest.approx(1 - 0.7**4)
 
 
 def test_the_bootstraps_interval_is_about_two_standard_errors_either_way():

@@ -2,7 +2,7 @@
 
 import sqlite3
 from contextlib import closing
-from itertools import combinations
+from itertools import combinations, product
 from statistics import fmean
 
 import pytest
@@ -66,7 +66,17 @@ def test_rejection_sampling_is_the_policy_gradient_with_a_weight_of_1_on_the_bes
     torch.testing.assert_close(flat_gradient(ours), flat_gradient(plain), atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("k", [1, 2, 4, 8])
-def test_pass_at_k_is_the_share_of_all_draws_of_k_samples_that_hold_a_right_one(k):
-    samples = [True] * 2 + [False] * 6
-    assert pass_at_k(8, 2, k) == pytest.approx(fmean(map(any, combinations(samples, k))))
+@pytest.mark.parametrize("samples", [1, 5, 8])
+def test_pass_at_k_is_the_share_of_all_picks_of_k_samples_that_hold_a_right_one(samples):
+    for right, k in product(range(samples + 1), range(1, samples + 1)):
+        picks = combinations([True] * right + [False] * (samples - right), k)
+        assert pass_at_k(samples, right, k) == pytest.approx(fmean(map(any, picks)))
+    with pytest.raises(ValueError, match="no pass@"):
+        pass_at_k(samples, 0, samples + 1)
+
+
+def test_pass_at_k_is_unbiased():
+    """Over every way in which 6 samples can fall, if each is right with a chance of 0.3."""
+    falls = [sum(marks) for marks in product((0, 1), repeat=6)]
+    mean = sum(0.3**right * 0.7 ** (6 - right) * pass_at_k(6, right, 4) for right in falls)
+    assert mean == pytest.approx(1 - 0.7**4)
