@@ -9,6 +9,7 @@ import random
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal, get_args
@@ -17,16 +18,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from data_loader import (
-    Batch,
-    Example,
-    build_examples,
-    collate_fn,
-    in_groups,
-    make_example,
-    plan_steps,
-    tokenize,
-)
+from data_loader import Batch, Example, build_examples, collate_fn, in_groups, plan_steps
 from dpo_pairs import Pair, build_pairs
 from dpo_train import DPOSettings, dpo_loss, reply_log_probs
 from rollouts import roll_out
@@ -50,13 +42,7 @@ from tool_use.course import FOLDER, transcript
 from tool_use.reward import says_the_answer
 from tool_use.sums import draw_problem
 from tool_use.sums_tools import calculate
-from utils import (
-    Sampling,
-    compute_token_log_probs,
-    create_optimizer,
-    generate_replies,
-    load_tokenizer,
-)
+from utils import Sampling, compute_token_log_probs, create_optimizer, load_tokenizer
 
 Mistake = Literal[
     "shift-twice",
@@ -118,15 +104,20 @@ SFT_MISTAKES: dict[str, Callable[[Batch, int], Tensor]] = {
 }
 HIGH_RATE = 1e-3  # a usual rate for LoRA's SFT, and a hundred times DPO's
 
+Curves = dict[str, list[float]]  # each run's loss at every step
 
-def descend(model: Model, items: list[Any], settings: Any, loss_of: Callable) -> list[float]:
+
+def descend(
+    model: Model, loss_of: Callable, items: list[Any], settings: Any, machine: Machine
+) -> list[float]:
     """The training loop with nothing around it. Returns each step's loss."""
     steps = plan_steps(items, settings.batch_size, 1, settings.max_steps, settings.seed)
     optimizer, scheduler = create_optimizer(model, len(steps), **settings.optimizer_options)
     losses = []
     with progress_bar() as bar:
         for batch in bar.track(steps, description="Training"):
-            loss = loss_of(batch)
+            with machine.autocast():
+                loss = loss_of(model, batch)
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), settings.grad_clip)
             optimizer.step()
@@ -136,75 +127,92 @@ def descend(model: Model, items: list[Any], settings: Any, loss_of: Callable) ->
     return losses
 
 
-def run_sft(
-    model: Model,
-    mistake: str,
-    examples: list[Example],
-    settings: TrainSettings,
-    template: Template,
-    machine: Machine,
-) -> list[float]:
-    pad_id = template.tokenizer.eot_token
-
-    def loss_of(examples: list[Any]) -> Tensor:
-        batch = collate_fn([example.shifted() for example in examples], pad_id)
-        if mistake in SFT_MISTAKES:
-            batch["labels"] = SFT_MISTAKES[mistake](batch, pad_id)
-        with machine.autocast():
-            log_probs = compute_token_log_probs(model, **batch)
-        return -log_probs.sum() / int((batch["labels"] != IGNORE).sum())
-
-    return descend(model, examples, settings, loss_of)
+def sft_loss(mistake: str, pad_id: int, model: Model, examples: list[Example]) -> Tensor:
+    batch = collate_fn([example.shifted() for example in examples], pad_id)
+    if mistake in SFT_MISTAKES:
+        batch["labels"] = SFT_MISTAKES[mistake](batch, pad_id)
+    return -compute_token_log_probs(model, **batch).sum() / int((batch["labels"] != IGNORE).sum())
 
 
-def run_dpo(
-    policy: Model, reference: Model, mistake: str, data: Data, machine: Machine
-) -> list[float]:
-    def loss_of(pairs: list[Pair]) -> Tensor:
-        with torch.no_grad(), machine.autocast():
-            before = reply_log_probs(reference, pairs)
-        with machine.autocast():
-            now = reply_log_probs(policy, pairs)
-        return dpo_loss(now[0], now[1], before[0], before[1])[0]
-
-    settings = data.settings
-    if mistake == "high-rate":
-        settings = replace(settings, learning_rate=HIGH_RATE)
-    pairs = build_pairs(data.train, data.template, settings.max_length)
-    policy.train(mistake == "dropout")  # model.train() is habit, and it turns dropout on
-    losses = descend(policy, pairs, settings, loss_of)
-    policy.eval()
-    return losses
+def pair_loss(reference: Model, policy: Model, pairs: list[Pair]) -> Tensor:
+    with torch.no_grad():
+        before = reply_log_probs(reference, pairs)
+    now = reply_log_probs(policy, pairs)
+    return dpo_loss(now[0], now[1], before[0], before[1])[0]
 
 
-def try_out(model: Model, name: str, data: Data, rows: int, machine: Machine) -> str:
+def try_out(model: Model, name: str, data: Data, rows: int) -> str:
     """Shows one greedy reply. Returns the share of validation replies that stop."""
     prompts = [ask(DEMO_PROMPTS[1]), *(record.prompt for record in data.held_out[:rows])]
-    with machine.autocast():
-        shown, *replies = generate_replies(
-            model, data.template, prompts, Sampling(max_new_tokens=64)
-        )
-    ending = "" if data.template.has_stopped(shown) else " [does not stop]"
-    say(f"{name}: {excerpt(data.template.decode_reply(shown), 160)}{ending}", "cyan")
-    return f"{fmean(map(data.template.has_stopped, replies)):.0%}"
+    shown, *others = roll_out(model, data.template, prompts, Sampling(max_new_tokens=64))
+    say(f"{name}: {excerpt(shown.reply, 160)}{'' if shown.stops else ' [does not stop]'}", "cyan")
+    return f"{fmean(each.stops for each in others):.0%}"
 
 
 @torch.no_grad()
-def held_out_log_probs(model: Model, data: Data, rows: int, machine: Machine) -> Tensor:
-    pairs = build_pairs(data.held_out[:rows], data.template, data.settings.max_length)
-    if not pairs:
-        raise UserError("No validation pair fits this model's context. Choose another --model.")
-    with machine.autocast():
-        return torch.cat([reply_log_probs(model, part) for part in in_groups(pairs, 8)], dim=1)
+def held_out_log_probs(model: Model, pairs: list[Pair]) -> Tensor:
+    return torch.cat([reply_log_probs(model, part) for part in in_groups(pairs, 8)], dim=1)
 
 
 @torch.no_grad()
-def held_out_loss(model: Model, examples: list[Example], machine: Machine) -> float:
+def held_out_loss(model: Model, examples: list[Example]) -> float:
     """With the right labels."""
     batches = in_groups(examples, 8)
-    with machine.autocast():
-        losses = [batch_loss(model, batch)[0].item() for batch in batches]
+    losses = [batch_loss(model, batch)[0].item() for batch in batches]
     return fmean(losses, [sum(example.learned_tokens for example in batch) for batch in batches])
+
+
+def break_sft(
+    mistakes: Sequence[str], data: Data, settings: BreakSettings, machine: Machine
+) -> tuple[Curves, Model]:
+    """Also returns the right run's model."""
+    examples = build_examples(data.train, data.template, data.settings.max_length)
+    held_out = build_examples(data.held_out, data.template, data.settings.max_length)
+    heading(f"SFT. Each run then answers: {DEMO_PROMPTS[1]}")
+    curves, table = {}, []
+    for name in [*(name for name in SFT_MISTAKES if name in mistakes), "right"]:
+        model = load_model(settings.model, data.template, machine, quiet=True)
+        loss_of = partial(sft_loss, name, data.template.tokenizer.eot_token)
+        losses = curves[name] = descend(model, loss_of, examples, data.settings, machine)
+        with machine.autocast():
+            figures = losses[0], fmean(losses[-5:]), held_out_loss(model, held_out)
+            stops = try_out(model, name, data, settings.max_rows)
+        table.append([name, *(f"{figure:.2f}" for figure in figures), stops])
+    show_table(["run", "first loss", "last losses", "true validation loss", "stops"], table)
+    return curves, model
+
+
+def break_dpo(
+    mistakes: list[str], model: Model, sft_data: Data, settings: BreakSettings, machine: Machine
+) -> Curves:
+    heading("DPO, from the right SFT run")
+    dpo = DPOSettings(data=(SHIPPED_PAIRS,), max_steps=max(settings.max_steps // 2, 1))
+    dpo = replace(dpo, seed=settings.seed, template=sft_data.template.name)
+    data, rows = load_data(dpo, settings.model, keep_template=True), settings.max_rows
+    if "dropout" in mistakes and not any(getattr(layer, "p", 0) for layer in model.modules()):
+        warn("this model has no dropout, so that run will equal the right one.")
+    pairs = build_pairs(data.train, data.template, data.settings.max_length)
+    unseen = build_pairs(data.held_out[:rows], data.template, data.settings.max_length)
+    if not unseen:
+        raise UserError("No validation pair fits this model's context. Choose another --model.")
+    with machine.autocast():
+        before = held_out_log_probs(model, unseen)  # [2, pairs]
+
+    curves, table = {}, []
+    for name in [*mistakes, "right"]:
+        policy = deepcopy(model)
+        policy.train(name == "dropout")  # model.train() is habit, and it turns dropout on
+        rate = HIGH_RATE if name == "high-rate" else data.settings.learning_rate
+        own = replace(data.settings, learning_rate=rate)
+        losses = curves[name] = descend(policy, partial(pair_loss, model), pairs, own, machine)
+        policy.eval()
+        with machine.autocast():
+            gain = held_out_log_probs(policy, unseen) - before
+            stops = try_out(policy, name, sft_data, rows)
+        ranked, moved = f"{(gain[0] > gain[1]).float().mean():.0%}", f"{gain[0].mean():+.1f}"
+        table.append([name, f"{losses[0]:.3f}", f"{fmean(losses[-5:]):.3f}", ranked, moved, stops])
+    show_table(["run", "first loss", "last losses", "ranked", "log p(chosen)", "stops"], table)
+    return curves
 
 
 def learn_the_tool(row: Record) -> Record:
@@ -214,7 +222,7 @@ def learn_the_tool(row: Record) -> Record:
     return replace(row, prompt=row.prompt[: -len(worked)], reply=reply)
 
 
-def break_tool_use(settings: BreakSettings, machine: Machine) -> dict[str, list[float]]:
+def break_tool_use(sft: TrainSettings, settings: BreakSettings, machine: Machine) -> Curves:
     """On the word problems of chapter 9, with its calculator."""
     tools, draws = load_tools(ToolSettings(tools=FOLDER / "sums_tools.py")), random.Random(0)
     problems = [draw_problem(draws, n) for n in range(8 * settings.max_steps + settings.max_rows)]
@@ -223,16 +231,15 @@ def break_tool_use(settings: BreakSettings, machine: Machine) -> dict[str, list[
     rows = [Record(chat[:-1], chat[-1].text) for chat in chats]
     rows = list(map(tools.added_to, rows)) if tools else rows
     template = Template("instruction", load_tokenizer(settings.model))
-    sft = TrainSettings(max_steps=settings.max_steps, learning_rate=3e-4, warmup_steps=3)
+    sft = replace(sft, learning_rate=3e-4)
+    loss_of = partial(sft_loss, "right", template.tokenizer.eot_token)  # the rows hold the mistake
 
     heading(f"SFT on transcripts. Each run then answers: {tested[-1].question}")
     curves, table = {}, []
     for name, own in (("learn-the-tool", list(map(learn_the_tool, rows))), ("right", rows)):
         model = load_model(settings.model, template, machine, quiet=True)
-        examples = [make_example(*tokenize(row, template)) for row in own]
-        losses = curves[name] = run_sft(
-            model, name, examples, replace(sft, seed=settings.seed), template, machine
-        )
+        examples = build_examples(own, template, template.tokenizer.context)
+        losses = curves[name] = descend(model, loss_of, examples, sft, machine)
         with machine.autocast():
             prompts = [ask(problem.question) for problem in tested]
             episodes = roll_out(model, template, prompts, Sampling(max_new_tokens=128), tools=tools)
@@ -248,59 +255,20 @@ def break_tool_use(settings: BreakSettings, machine: Machine) -> dict[str, list[
     return curves
 
 
-def break_sft_and_dpo(
-    mistakes: Sequence[str], settings: BreakSettings, machine: Machine
-) -> dict[str, dict[str, list[float]]]:
-    rows = settings.max_rows
-    sft = TrainSettings(data=(SHIPPED_DATA,), max_steps=settings.max_steps, warmup_steps=3)
-    data = load_data(replace(sft, seed=settings.seed), settings.model)
-    examples = build_examples(data.train, data.template, data.settings.max_length)
-    held_out = build_examples(data.held_out, data.template, data.settings.max_length)
-    curves: dict[str, dict[str, list[float]]] = {"SFT": {}}
-
-    heading(f"SFT. Each run then answers: {DEMO_PROMPTS[1]}")
-    table = []
-    for name in [*(name for name in SFT_MISTAKES if name in mistakes), "right"]:
-        model = load_model(settings.model, data.template, machine, quiet=True)
-        losses = curves["SFT"][name] = run_sft(
-            model, name, examples, data.settings, data.template, machine
-        )
-        figures = losses[0], fmean(losses[-5:]), held_out_loss(model, held_out, machine)
-        stops = try_out(model, name, data, rows, machine)
-        table.append([name, *(f"{figure:.2f}" for figure in figures), stops])
-    show_table(["run", "first loss", "last losses", "true validation loss", "stops"], table)
-
-    if chosen := [name for name in ("dropout", "high-rate") if name in mistakes]:
-        heading("DPO, from the right SFT run")
-        dpo = DPOSettings(data=(SHIPPED_PAIRS,), max_steps=max(settings.max_steps // 2, 1))
-        dpo = replace(dpo, seed=settings.seed, template=data.template.name)
-        pairs = load_data(dpo, settings.model, keep_template=True)
-        if "dropout" in chosen and not any(getattr(layer, "p", 0) for layer in model.modules()):
-            warn("this model has no dropout, so that run will equal the right one.")
-        before = held_out_log_probs(model, pairs, rows, machine)  # [2, pairs]
-        curves["DPO"], table = {}, []
-        for name in [*chosen, "right"]:
-            policy = deepcopy(model)
-            losses = curves["DPO"][name] = run_dpo(policy, model, name, pairs, machine)
-            gain = held_out_log_probs(policy, pairs, rows, machine) - before
-            ranked = f"{(gain[0] > gain[1]).float().mean():.0%}"
-            row = [name, f"{losses[0]:.3f}", f"{fmean(losses[-5:]):.3f}", ranked]
-            table.append(
-                [*row, f"{gain[0].mean():+.1f}", try_out(policy, name, data, rows, machine)]
-            )
-        show_table(["run", "first loss", "last losses", "ranked", "log p(chosen)", "stops"], table)
-    return curves
-
-
 def main(settings: BreakSettings) -> None:
     mistakes, plot = settings.mistakes or get_args(Mistake), settings.output_dir / "break_it.png"
     check_outputs([plot], settings.overwrite)
     machine = set_up_machine(settings)
-    curves: dict[str, dict[str, list[float]]] = {}
+    sft = TrainSettings(max_steps=settings.max_steps, warmup_steps=3, seed=settings.seed)
+    curves = {}
     if set(mistakes) - {"learn-the-tool"}:
-        curves |= break_sft_and_dpo(mistakes, settings, machine)
+        data = load_data(replace(sft, data=(SHIPPED_DATA,)), settings.model)
+        curves["SFT"], model = break_sft(mistakes, data, settings, machine)
+        if chosen := [name for name in ("dropout", "high-rate") if name in mistakes]:
+            curves["DPO"] = break_dpo(chosen, model, data, settings, machine)
+        del model
     if "learn-the-tool" in mistakes:
-        curves["Tools"] = break_tool_use(settings, machine)
+        curves["Tools"] = break_tool_use(sft, settings, machine)
     with writing([plot], settings.overwrite) as [draft]:
         plot_curves(curves).savefig(draft, format="png")
     say(f"The loss that each run saw is in {plot}.")

@@ -17,17 +17,18 @@ from typing import Any
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from data_loader import in_groups, reply_example
+from data_loader import in_groups
 from dpo_train import train_dpo
-from evaluate import score
+from evaluate import sampled_kl
 from grpo_train import train_grpo
 from rewards import REWARDS
+from rollouts import Episode, roll_out
 from support.cli import run_script
 from support.console import heading, say, show_table
 from support.data.loading import Data, load_data
 from support.errors import UserError
 from support.evaluation.experiments import plot_methods
-from support.evaluation.metrics import Estimate, by_prompt, estimate, mean_of
+from support.evaluation.metrics import Estimate, estimate, mean_by_prompt
 from support.lm.devices import Machine, set_up_machine
 from support.lm.models import Model, load_model
 from support.outputs import check_outputs, write_results
@@ -43,7 +44,7 @@ from support.settings import (
     Rewards,
     TwoOrMore,
 )
-from utils import Sampling, generate_tokens
+from utils import Sampling
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,9 +74,8 @@ class MethodSettings(OutputSettings, MachineSettings):
 class _Round:
     """One sampled reply to each validation prompt."""
 
-    replies: list[list[int]]
+    episodes: list[Episode]
     rewards: list[float]
-    stops: list[bool]
     seconds: float
 
 
@@ -88,31 +88,25 @@ class _Judge:
     def __init__(
         self, settings: MethodSettings, data: Data, reward: Scorer, machine: Machine
     ) -> None:
-        self.settings, self.reward, self.machine = settings, reward, machine
-        self.template = data.template
+        self.template, self.reward, self.machine = data.template, reward, machine
+        self.seed = settings.seed
         unseen = (r for r in data.held_out if not (data.parent and data.parent.has_trained_on(r)))
         self.rows = fair_draw(unseen, settings.max_rows)
         limits = filter(None, (data.reply_limit, reward.reply_tokens))
         room = settings.max_new_tokens or max(limits, default=USUAL_REPLY)
         self.sampling = Sampling(max_new_tokens=room, temperature=1.0)
-        self.prompts = [data.template.encode_prompt(row.prompt) for row in self.rows]
 
     def sample(self, model: Model, number: int) -> _Round:
-        start, seed = time.perf_counter(), self.settings.seed + number
+        start, prompts = time.perf_counter(), [row.prompt for row in self.rows]
         with self.machine.autocast():
-            stop_ids = self.template.stop_ids
-            replies = generate_tokens(model, self.prompts, stop_ids, self.sampling, seed)
-        rewards = [
-            self.reward(row, self.template.decode_reply(reply, row.prompt))
-            for row, reply in zip(self.rows, replies, strict=True)
-        ]
-        stops = list(map(self.template.has_stopped, replies))
-        return _Round(replies, rewards, stops, time.perf_counter() - start)
+            episodes = roll_out(model, self.template, prompts, self.sampling, self.seed + number)
+        rewards = list(map(self.reward, self.rows, (each.reply for each in episodes)))
+        return _Round(episodes, rewards, time.perf_counter() - start)
 
     def put_cut_off_last(self, rounds: list[_Round]) -> None:
         """Across all methods, or one could win by its replies that never end."""
         rewards = [reward for each in rounds for reward in each.rewards]
-        stops = [stopped for each in rounds for stopped in each.stops]
+        stops = [episode.stops for each in rounds for episode in each.episodes]
         ranked = iter(cut_off_last(rewards, stops, self.reward.full_marks))
         for each in rounds:
             each.rewards = list(islice(ranked, len(each.rewards)))
@@ -120,13 +114,13 @@ class _Judge:
     def mean(self, values: Sequence[float], may_be_share: bool = True) -> Estimate:
         """With a 95% interval. The values go round the prompts, once or more."""
         keys = [row.key for row in self.rows] * (len(values) // len(self.rows))
-        return estimate(by_prompt(mean_of(values), keys), may_be_share=may_be_share)
+        return estimate(mean_by_prompt(values, keys), may_be_share=may_be_share)
 
     def best_of(self, n: int, rounds: list[_Round]) -> dict[str, Any]:
-        """No training. Every answer takes n samples, and of those that end, the best is kept."""
+        """Every answer takes n samples, and of those that end, the best is kept."""
         tries = [group for group in in_groups(rounds, n) if len(group) == n]
         best = [
-            max((each.stops[row], each.rewards[row]) for each in group)
+            max((each.episodes[row].stops, each.rewards[row]) for each in group)
             for group in tries
             for row in range(len(self.rows))
         ]
@@ -139,25 +133,13 @@ class _Judge:
             "answering_seconds": n * sum(each.seconds for each in rounds) / len(rounds),
         }
 
-    def kl(self, policy: Model, reference: Model, rounds: list[_Round]) -> Estimate:
-        """KL(policy || reference), on the policy's samples."""
-        examples = [
-            reply_example(prompt, reply)
-            for each in rounds
-            for prompt, reply in zip(self.prompts, each.replies, strict=True)
-        ]
+    def describe(self, policy: Model, reference: Model, rounds: list[_Round]) -> dict[str, Any]:
         with self.machine.autocast():
-            ours, theirs = score(policy, examples), score(reference, examples)
-        moves = [sum(a) - sum(b) for a, b in zip(ours, theirs, strict=True)]
-        return self.mean(moves, may_be_share=False)
-
-    def describe(self, rounds: list[_Round]) -> dict[str, Any]:
+            ratios = sampled_kl(policy, reference, [e for each in rounds for e in each.episodes])
         return {
-            "reward": self.mean([reward for each in rounds for reward in each.rewards]),
-            "stops": self.mean([stopped for each in rounds for stopped in each.stops]),
-            "answering_seconds": sum(each.seconds for each in rounds) / len(rounds),
-            "examples": [self.template.decode_reply(reply) for reply in rounds[0].replies],
-            "examples_stop": rounds[0].stops,
+            "kl": self.mean(ratios, may_be_share=False),
+            "examples": [episode.reply for episode in rounds[0].episodes],
+            "examples_stop": [episode.stops for episode in rounds[0].episodes],
         }
 
 
@@ -189,20 +171,15 @@ def main(settings: MethodSettings) -> None:
             policy = train(settings.model, output, beta=beta, **options)
             cost = {"method": method, "training_seconds": time.perf_counter() - start}
             samples[name] = [judge.sample(policy, number) for number in range(2)]
-            trained[name] = cost | {"kl": judge.kl(policy, reference, samples[name])}
+            trained[name] = cost | judge.describe(policy, reference, samples[name])
             del policy
 
     judge.put_cut_off_last([*rounds, *chain(*samples.values())])
     sizes = (2**power for power in range(settings.num_samples.bit_length()))
     results = {f"best of {n}" if n > 1 else "SFT": judge.best_of(n, rounds) for n in sizes}
-    results |= {name: each | judge.describe(samples[name]) for name, each in trained.items()}
-    _publish(results, reward.shown_name, len(judge.rows), files, settings.overwrite)
+    results |= {name: judge.best_of(1, samples[name]) | each for name, each in trained.items()}
 
-
-def _publish(
-    results: dict[str, Any], reward: str, prompts: int, files: list[Path], overwrite: bool
-) -> None:
-    heading(f"Sampled replies to {prompts} validation prompts")
+    heading(f"Sampled replies to {len(judge.rows)} validation prompts")
     rows = [
         [
             name,
@@ -214,9 +191,9 @@ def _publish(
     ]
     show_table(["", "reward", "KL", "stops", "seconds to train", "to answer"], rows)
     say("For best-of-n, the KL is an upper bound.")
-    numbers = {"format_version": 1, "reward": reward, "models": results}
-    write_results(files, numbers, plot_methods(results, reward), overwrite)
-    say(f"Saved results.json and reward_vs_kl.png in {files[0].parent}.")
+    numbers = {"format_version": 1, "reward": reward.shown_name, "models": results}
+    write_results(files, numbers, plot_methods(results, reward.shown_name), settings.overwrite)
+    say(f"Saved results.json and reward_vs_kl.png in {folder}.")
 
 
 if __name__ == "__main__":

@@ -26,17 +26,18 @@ import torch
 from data_loader import Batch, Example, fit, in_groups, make_batch, reply_example, tokenize
 from dpo_pairs import build_pairs
 from rewards import REWARDS
-from rollouts import roll_out
+from rollouts import Episode, roll_out
 from support.cli import from_keywords, run_script
 from support.console import counting
 from support.data.report import report_cuts
-from support.evaluation.comparison import Measured, compare
+from support.evaluation.comparison import Measured
 from support.evaluation.entrants import Entrant
-from support.evaluation.lineup import EvaluateSettings, Lineup, choose_lineup, spread
-from support.evaluation.metrics import LossRow, PairRow, PromptRow, Reply, Side, Tally
-from support.evaluation.multiple_choice import grade
-from support.evaluation.report import publish, report_files, without_paths
+from support.evaluation.lineup import Lineup, choose_lineup, spread
+from support.evaluation.metrics import Keyed, PairRow, PromptRow, Reply, Side, Tally, by_prompt
+from support.evaluation.multiple_choice import grade, read_choices
+from support.evaluation.report import publish, report_files
 from support.evaluation.right_answers import mark
+from support.evaluation.settings import EvaluateSettings
 from support.lm.constraints import Constraint
 from support.lm.decoding import bos_token, context_length, evaluating
 from support.lm.devices import set_up_machine
@@ -96,7 +97,8 @@ def score(model: Model, examples: Sequence[Example]) -> list[list[float]]:
     return scores
 
 
-def score_records(model: Model, entrant: Entrant, records: Sequence[Record]) -> list[LossRow]:
+def score_records(model: Model, entrant: Entrant, records: Sequence[Record]) -> list[Keyed]:
+    """The summed loss and the learned tokens of each record, or of each window of a long text."""
     template, max_length = entrant.template, entrant.max_length
     cuts: Counter[str] = Counter()
     windows = [
@@ -108,20 +110,26 @@ def score_records(model: Model, entrant: Entrant, records: Sequence[Record]) -> 
     del cuts["windows"]  # they lose nothing
     report_cuts(cuts, max_length)
     losses = summed_losses(model, _batches([example for _, example in windows]))
-    return [LossRow(record, *loss) for (record, _), loss in zip(windows, losses, strict=True)]
+    return [(record.key, *loss) for (record, _), loss in zip(windows, losses, strict=True)]
 
 
 def score_pairs(model: Model, entrant: Entrant, records: Sequence[Record]) -> list[PairRow]:
     pairs = build_pairs(records, entrant.template, entrant.max_length)
-    log_probs = iter(
-        score(model, [side for pair in pairs for side in (pair.chosen, pair.rejected)])
-    )
-    return [
-        PairRow(
-            pair.record, Side(*pair.chosen, next(log_probs)), Side(*pair.rejected, next(log_probs))
-        )
-        for pair in pairs
-    ]
+    examples = [side for pair in pairs for side in (pair.chosen, pair.rejected)]
+    sides = [Side(*each, own) for each, own in zip(examples, score(model, examples), strict=True)]
+    return list(map(PairRow, (pair.record for pair in pairs), sides[::2], sides[1::2]))
+
+
+def score_texts(model: Model, entrant: Entrant, lineup: Lineup) -> dict[str, Tally]:
+    """The perplexities, and the multiple-choice questions."""
+    own = score_records(model, entrant, lineup.rows_for_perplexity)
+    general = score_records(model, entrant, lineup.general_text)
+    tallies = {"perplexity": by_prompt(own, lineup.rows), "general_perplexity": by_prompt(general)}
+    if lineup.settings.multiple_choice:
+        uncut = replace(entrant, max_length=entrant.context)
+        choices = score_records(model, uncut, read_choices(lineup.system))
+        tallies |= grade([loss for _, loss, _ in choices])
+    return tallies
 
 
 # What does it write?
@@ -150,40 +158,40 @@ def write_replies(
     ]
 
 
-def greedy_replies(
-    model: Model, entrant: Entrant, lineup: Lineup, may_skip: bool
-) -> tuple[list[Reply], dict[int, Reply]]:
-    """Replies to the demo prompts, and to the questions by their place.
+def greedy_rows(
+    model: Model, entrant: Entrant, lineup: Lineup
+) -> tuple[list[PromptRow], dict[int, PromptRow]]:
+    """Replies to the demo prompts, and to the questions by their place."""
+    greedy, constraint = Sampling(max_new_tokens=lineup.max_new_tokens), entrant.constraint
+    demos, questions, tools = lineup.demos, lineup.questions, lineup.tools
 
-    A base model that never stops is slow to run, and a few of its replies show all there is to see.
-    """
-    greedy = Sampling(max_new_tokens=lineup.max_new_tokens)
+    def answer(records: list[Record]) -> list[PromptRow]:
+        prompts = [record.prompt for record in records]
+        replies = write_replies(model, entrant.template, prompts, greedy, None, constraint, tools)
+        return list(map(PromptRow, records, replies))
 
-    def write(prompts: list[Prompt]) -> list[Reply]:
-        template, constraint = entrant.template, entrant.constraint
-        return write_replies(model, template, prompts, greedy, None, constraint, lineup.tools)
-
-    demos, prompts = lineup.demo_prompts, [record.prompt for record in lineup.questions]
-    first = spread(len(prompts), FEW_PROMPTS if may_skip else len(prompts))
-    replies = write(demos + [prompts[place] for place in first])
-    found = dict(zip(first, replies[len(demos) :], strict=True))
-    if any(reply.stops for reply in replies):
-        rest = [place for place in range(len(prompts)) if place not in found]
-        found.update(zip(rest, write([prompts[place] for place in rest]), strict=True))
-    return replies[: len(demos)], dict(sorted(found.items()))
+    # A base model that never stops is slow to run, and a few replies show all there is to see.
+    may_skip = entrant is lineup.entrants[0] and not (lineup.settings.models or lineup.check)
+    first = spread(len(questions), FEW_PROMPTS if may_skip else len(questions))
+    rows = answer(demos + [questions[place] for place in first])
+    found = dict(zip(first, rows[len(demos) :], strict=True))
+    if any(row.greedy.stops for row in rows):
+        rest = [place for place in range(len(questions)) if place not in found]
+        found.update(zip(rest, answer([questions[place] for place in rest]), strict=True))
+    return rows[: len(demos)], dict(sorted(found.items()))
 
 
 def sampled_replies(
-    model: Model, template: Template, lineup: Lineup, places: Iterable[int], seed: int
+    model: Model, template: Template, lineup: Lineup, places: Iterable[int]
 ) -> dict[int, list[Reply]]:
     """For the questions in these places: --samples replies each, or else one for KL."""
     # Only uncut, unconstrained and at temperature 1 do samples follow the model's distribution.
     natural = Sampling(max_new_tokens=lineup.max_new_tokens, temperature=1.0)
-    questions, detailed, sampled = lineup.questions, lineup.detailed, lineup.sampled
-    counts = {at: lineup.samples if at in sampled else int(at in detailed) for at in places}
-    prompts = [questions[place].prompt for place, count in counts.items() for _ in range(count)]
-    replies = iter(write_replies(model, template, prompts, natural, seed, None, lineup.tools))
-    return {place: list(islice(replies, count)) for place, count in counts.items()}
+    each, seed = lineup.settings.samples or 1, lineup.settings.seed
+    wanted = [place for place in places if place in lineup.sampled or place in lineup.detailed]
+    prompts = [lineup.questions[place].prompt for place in wanted for _ in range(each)]
+    replies = write_replies(model, template, prompts, natural, seed, None, lineup.tools)
+    return dict(zip(wanted, in_groups(replies, each), strict=True))
 
 
 def pass_at_k(samples: int, right: int, k: int) -> float:
@@ -197,50 +205,34 @@ def pass_at_k(samples: int, right: int, k: int) -> float:
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
-def measure(
-    model: Model, entrant: Entrant, lineup: Lineup, habit: str, seed: int, may_skip: bool
-) -> Measured:
+def measure(model: Model, entrant: Entrant, lineup: Lineup) -> Measured:
     """Everything that needs only this one model."""
-    lineup = lineup.as_read_by(entrant)
-    template, questions, detailed = entrant.template, lineup.questions, lineup.detailed
-    start = time.perf_counter()
-    demos, greedy = greedy_replies(model, entrant, lineup, may_skip)
-    pace = (len(demos) + len(greedy)) / (time.perf_counter() - start)
-    samples = sampled_replies(model, template, lineup, greedy, seed)
+    lineup, start = lineup.as_read_by(entrant), time.perf_counter()
+    demos, rows = greedy_rows(model, entrant, lineup)
+    pace = (len(demos) + len(rows)) / (time.perf_counter() - start)
+    samples = sampled_replies(model, entrant.template, lineup, rows)
 
     context, bos = context_length(model.config), bos_token(model.config)
     fit_prompt = Sampling(max_new_tokens=lineup.max_new_tokens).fit_prompt
-    rows, sampled = {}, lineup.sampled
-    for place, reply in greedy.items():
-        rows[place] = row = PromptRow(
-            questions[place],
-            prompt_ids=fit_prompt(template.encode_prompt(questions[place].prompt), context, bos),
-            greedy=reply,
-            sample=samples[place][0] if place in detailed else None,
-            has_habit=bool(re.search(habit, reply.text, re.DOTALL)),
-        )
+    for place, row in rows.items():
+        row.has_habit = bool(re.search(lineup.settings.habit, row.greedy.text, re.DOTALL))
+        if place in lineup.detailed:
+            row.sample, asked = samples[place][0], entrant.template.encode_prompt(row.record.prompt)
+            row.prompt_ids = fit_prompt(asked, context, bos)
         if lineup.reward:
-            mark(row, samples[place] * (place in sampled), lineup.reward, lineup.check)
+            tries = samples[place] if place in lineup.sampled else []
+            mark(row, tries, lineup.reward, lineup.check)
         if (right := row.right_samples) is not None:
-            row.pass_at = {k: pass_at_k(lineup.samples, right, k) for k in lineup.ks}
+            row.pass_at = {k: pass_at_k(len(samples[place]), right, k) for k in lineup.ks}
     # Samples are scored only for KL, and the reference's KL from itself is 0.
     if entrant is not lineup.reference and entrant.reads_like(lineup.reference):
         for row, log_probs in score_samples(model, [r for r in rows.values() if r.sample]):
             row.sample_log_probs = log_probs
 
-    choices = [choice for question in lineup.multiple_choice for choice in question.choices]
-    uncut = replace(entrant, max_length=entrant.context)
-    return Measured(
-        entrant,
-        demos,
-        prompts=rows,
-        data_losses=score_records(model, entrant, lineup.rows_for_perplexity),
-        general_losses=score_records(model, entrant, lineup.general_text),
-        choices=grade(lineup.multiple_choice, score_records(model, uncut, choices)),
-        pairs=score_pairs(model, entrant, lineup.pairs),
-        parameters=sum(weight.numel() for weight in model.parameters()),
-        replies_per_second=round(pace, 2),
-    )
+    tallies, pairs = score_texts(model, entrant, lineup), score_pairs(model, entrant, lineup.pairs)
+    size = sum(weight.numel() for weight in model.parameters())
+    cost = {"parameters": size, "replies_per_second": round(pace, 2)}
+    return Measured(entrant, demos, rows, pairs, tallies, cost)
 
 
 # How far has it moved from the reference?
@@ -258,6 +250,13 @@ def score_samples(model: Model, rows: list[PromptRow]) -> Iterator[tuple[PromptR
 
 def log_ratios(log_probs: list[float], reference_log_probs: list[float]) -> list[float]:
     return [ours - theirs for ours, theirs in zip(log_probs, reference_log_probs, strict=True)]
+
+
+def sampled_kl(model: Model, reference: Model, episodes: Sequence[Episode]) -> list[float]:
+    """The log-ratio of each of the model's own samples. Their mean is KL(model || reference)."""
+    examples = [episode.example for episode in episodes]
+    both = zip(score(model, examples), score(reference, examples), strict=True)
+    return [sum(ours) - sum(theirs) for ours, theirs in both]
 
 
 def relate(model: Model, reference: Entrant, results: list[Measured]) -> None:
@@ -291,26 +290,19 @@ def main(settings: EvaluateSettings) -> dict[str, Any]:
     lineup = choose_lineup(settings, REWARDS, stages=(SFT_DIR, DPO_DIR))
     inputs = [*lineup.files, settings.pairs, settings.schema]
     check_outputs(report_files(settings.output_dir), settings.overwrite, inputs)
-    reference, habit, seed = lineup.reference, settings.habit, settings.seed
 
     # One model is in memory at a time. The reference comes last, and stays to score the samples.
-    measured = {}
+    reference, measured = lineup.reference, {}
     for entrant in [*(each for each in lineup.entrants if each is not reference), reference]:
         model = None
         model = load_model(entrant.name, entrant.template, machine)
         if entrant in lineup.entrants:
-            may_skip = entrant is lineup.entrants[0] and not (settings.models or lineup.check)
             with machine.autocast():
-                measured[entrant.label] = measure(model, entrant, lineup, habit, seed, may_skip)
+                measured[entrant.label] = measure(model, entrant, lineup)
     results = [measured[entrant.label] for entrant in lineup.entrants]
-
-    if comparable := [result for result in results if result.entrant.reads_like(reference)]:
-        with machine.autocast():
-            relate(model, reference, comparable)
-
-    summary = without_paths(compare(results, lineup, habit, seed), lineup)
-    publish(summary, results, settings)
-    return summary
+    with machine.autocast():
+        relate(model, reference, [each for each in results if each.entrant.reads_like(reference)])
+    return publish(results, lineup)
 
 
 def evaluate_models(jsonl_path: str | Path | None = None, **options: Any) -> dict[str, Any]:

@@ -28,14 +28,14 @@ from support.commands import command
 from support.console import heading, say, show_table
 from support.errors import UserError
 from support.evaluation.experiments import plot_practice
-from support.evaluation.lineup import EvaluateSettings, choose_lineup
-from support.evaluation.metrics import PromptRow, by_prompt, difference, estimate, mean_of
+from support.evaluation.lineup import choose_lineup
+from support.evaluation.metrics import PromptRow, Tally, difference, estimate, mean_by_prompt
 from support.evaluation.right_answers import mark
+from support.evaluation.settings import EvaluateSettings
 from support.lm.devices import set_up_machine
 from support.lm.models import Model, load_model
 from support.outputs import check_outputs, write_results
 from support.reward.loading import scoring_flags
-from support.rows.reading import read_data_file
 from support.rows.records import prompt_text
 from support.settings import GPT2, MachineSettings, OutputSettings, Rewards, ToolSettings
 from utils import Sampling
@@ -119,34 +119,33 @@ def examine(
     wanted = EvaluateSettings(
         models=models, data=(file,), ignore_keys=("kind",), max_rows=10**9, **shared
     )
-    records = read_data_file(file, needs_reply=False).records
-    kind_of = {record.key: record.columns.get("kind") for record in records}
     lineup = choose_lineup(wanted, REWARDS)  # it leaves out any row that a model trained on
     if not (reward := lineup.check and lineup.reward):
         raise UserError("The reward must give a right reply 1 and a wrong one 0. Change --reward.")
     rows, greedy = lineup.questions, Sampling(max_new_tokens=lineup.max_new_tokens)
     # With its tools taken away, a model is still offered them, but every call fails.
     tools = lineup.tools and (lineup.tools if has_tools else replace(lineup.tools, names=()))
-    found, tallies, prompts = {}, {}, [row.prompt for row in rows]
+    found, prompts = {}, [row.prompt for row in rows]
+    supervised: dict[str, Tally] = {}  # each later model is compared with these
     for name, entrant in zip(names, lineup.entrants, strict=True):
         model = load_model(entrant.name, entrant.template, machine)
         with machine.autocast():
             replies = write_replies(model, entrant.template, prompts, greedy, tools=tools)
         del model
         marked: list[dict[str, Any]] = []
-        kinds: dict[str, list[bool]] = {}
+        kinds: dict[str, Tally] = {}
         for record, reply in zip(rows, replies, strict=True):
-            row = PromptRow(record, prompt_ids=[], greedy=reply, sample=None, has_habit=False)
-            mark(row, [], reward, lineup.check)  # as evaluate.py does
+            mark(row := PromptRow(record, reply), [], reward, lineup.check)  # as evaluate.py does
             shown = {"prompt": prompt_text(record.prompt), "reply": reply.text, "right": row.right}
             marked.append(shown | ({"transcript": reply.transcript} if tools else {}))
-            if kind := kind_of.get(record.key):
-                kinds.setdefault(str(kind), []).append(bool(row.right))
-        tallies[name] = by_prompt(mean_of(m["right"] for m in marked), [row.key for row in rows])
-        found[name] = {"right": estimate(tallies[name]), "replies": marked}
-        found[name]["kinds"] = {kind: estimate(mean_of(own)) for kind, own in kinds.items()}
-        for earlier in [n for n in names[: names.index(name)] if NEEDS[n][0] == "worked"]:
-            found[name][f"over_{earlier}"] = difference(tallies[earlier], tallies[name])
+            if kind := record.columns.get("kind"):
+                kinds.setdefault(str(kind), []).append((bool(row.right), 1))
+        tally = mean_by_prompt((each["right"] for each in marked), (row.key for row in rows))
+        found[name] = {"right": estimate(tally), "replies": marked}
+        found[name]["kinds"] = {kind: estimate(own) for kind, own in kinds.items()}
+        found[name] |= {f"over_{n}": difference(own, tally) for n, own in supervised.items()}
+        if NEEDS[name][0] == "worked":
+            supervised[name] = tally
     return found
 
 

@@ -8,6 +8,7 @@ two continuations scored higher. So we can measure how much reward each beta buy
 the reference it has to go for it.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
@@ -15,15 +16,16 @@ from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
 
-from data_loader import reply_example
+from data_loader import in_groups
 from dpo_train import train_dpo
-from evaluate import score
+from evaluate import sampled_kl
+from rollouts import Episode, roll_out
 from support.cli import run_script
 from support.console import heading, say, show_table
 from support.data.loading import is_held_out
 from support.errors import UserError
 from support.evaluation.experiments import plot_frontier
-from support.evaluation.metrics import by_prompt, estimate, mean_of
+from support.evaluation.metrics import estimate, mean_by_prompt
 from support.lm.devices import Machine, set_up_machine
 from support.lm.models import Model, load_model
 from support.lm.templates import Template
@@ -34,7 +36,7 @@ from support.rows.pair_files import write_pairs
 from support.rows.reading import PROJECT
 from support.rows.records import Record
 from support.settings import GPT2, MachineSettings, OutputSettings, Share, TwoOrMore
-from utils import Sampling, generate_replies, load_tokenizer
+from utils import Sampling, load_tokenizer
 
 # Near-ties are the classifier's noise more than a preference.
 MIN_GAP = 0.5
@@ -60,6 +62,10 @@ class SentimentSettings(OutputSettings, MachineSettings):
     """Length of a continuation."""
 
 
+def review(episode: Episode) -> str:
+    return f"{episode.prompt}{episode.reply}"
+
+
 @dataclass
 class Experiment:
     settings: SentimentSettings
@@ -67,45 +73,32 @@ class Experiment:
     template: Template
     judge: SentimentJudge
 
-    def sample(self, model: Model, openings: list[str]) -> list[tuple[str, list[int], float]]:
-        """(opening, continuation, probability that the review is positive), several an opening."""
+    def sample(self, model: Model, openings: list[str]) -> list[tuple[Episode, float]]:
+        """Several continuations of each, with the probability that the review is positive."""
         prompts = [opening for opening in openings for _ in range(self.settings.num_samples)]
         sampling = Sampling(temperature=1.0, max_new_tokens=self.settings.max_new_tokens)
         with self.machine.autocast():
-            replies = generate_replies(model, self.template, prompts, sampling, self.settings.seed)
-            both = list(zip(prompts, replies, strict=True))
-            rewards = self.judge.positive([self.review(*each) for each in both])
-        return list(zip(prompts, replies, rewards, strict=True))
+            episodes = roll_out(model, self.template, prompts, sampling, self.settings.seed)
+            return list(zip(episodes, self.judge.positive([*map(review, episodes)]), strict=True))
 
-    def review(self, opening: str, reply: list[int]) -> str:
-        return opening + self.template.decode_reply(reply, opening)
-
-    def make_pairs(self, reference: Model, openings: list[str]) -> list[Record]:
+    def make_pairs(self, reference: Model, openings: list[str]) -> Iterator[Record]:
         """Every two continuations of one opening that the classifier clearly tells apart."""
-        samples, size, pairs = self.sample(reference, openings), self.settings.num_samples, []
-        for start in range(0, len(samples), size):
-            ranked = sorted(samples[start : start + size], key=lambda sample: -sample[2])
-            for (opening, chosen, high), (_, rejected, low) in combinations(ranked, 2):
-                texts = [self.template.decode_reply(ids, opening) for ids in (chosen, rejected)]
-                if high - low >= MIN_GAP and all(text.strip() for text in texts):
-                    pairs.append(Record(opening, texts[0], texts[1], ids=(chosen, rejected)))
-        return pairs
+        for samples in in_groups(self.sample(reference, openings), self.settings.num_samples):
+            ranked = sorted(samples, key=lambda sample: -sample[1])
+            for (good, high), (bad, low) in combinations(ranked, 2):
+                if high - low >= MIN_GAP and good.reply.strip() and bad.reply.strip():
+                    yield Record(good.prompt, good.reply, bad.reply, ids=(good.ids, bad.ids))
 
     def measure(self, model: Model, reference: Model, openings: list[str]) -> dict[str, Any]:
         """Mean reward, and KL(model || reference), on the model's own continuations."""
-        samples, examples = self.sample(model, openings), []
-        for opening, reply, _ in samples:
-            prompt = self.template.encode_prompt(opening)
-            examples.append(reply_example(prompt, reply))
+        episodes, rewards = zip(*self.sample(model, openings), strict=True)
         with self.machine.autocast():
-            ours, theirs = score(model, examples), score(reference, examples)
-        moves = [sum(a) - sum(b) for a, b in zip(ours, theirs, strict=True)]
-
-        prompts, _, rewards = zip(*samples, strict=True)
+            ratios = sampled_kl(model, reference, episodes)
+        prompts = [episode.prompt for episode in episodes]
         return {
-            "reward": estimate(by_prompt(mean_of(rewards), prompts)),
-            "kl": estimate(by_prompt(mean_of(moves), prompts)),
-            "examples": [self.review(*each[:2]) for each in samples[:: self.settings.num_samples]],
+            "reward": estimate(mean_by_prompt(rewards, prompts)),
+            "kl": estimate(mean_by_prompt(ratios, prompts), may_be_share=False),
+            "examples": list(map(review, episodes[:: self.settings.num_samples])),
         }
 
 
@@ -129,23 +122,13 @@ def main(settings: SentimentSettings) -> None:
         write_pairs(experiment.make_pairs(reference, train), draft)
 
     results = {"reference": experiment.measure(reference, reference, held_out)}
+    shared = ("learning_rate", "device", "precision", "seed", "overwrite")
+    options = {name: getattr(settings, name) for name in shared}
+    # We want the last weights, however far they have moved, so no prompts are set aside.
+    options |= {"check_prompts": 0, "val_fraction": 0, "template": "none", "log_every": 25}
     for beta in settings.betas:
         heading(f"beta {beta}")
-        policy = train_dpo(
-            settings.model,
-            folder / f"beta-{beta}",
-            pairs,
-            beta,
-            settings.learning_rate,
-            log_every=25,
-            template="none",
-            val_fraction=0,
-            check_prompts=0,  # we want the last weights, however far they have moved
-            device=settings.device,
-            precision=settings.precision,
-            seed=settings.seed,
-            overwrite=settings.overwrite,
-        )
+        policy = train_dpo(settings.model, folder / f"beta-{beta}", pairs, beta, **options)
         results[f"beta {beta}"] = experiment.measure(policy, reference, held_out)
         del policy
 

@@ -17,6 +17,7 @@ from support.commands import SCRIPTS, script
 from support.console import say
 from support.data.inheriting import own_template
 from support.errors import UserError
+from support.evaluation.settings import EvaluateSettings
 from support.lm.constraints import Constraint
 from support.lm.hub import full_name
 from support.lm.models import load_config, refuse_reward_model
@@ -40,10 +41,7 @@ class Entrant:
     is_bare: bool = False  # the rows have completions in a template, and it takes them without
     constraint: Constraint | None = None  # on its greedy replies
 
-    def in_own_form(self, records: list[Record]) -> list[Record]:
-        return list(map(self._in_own_form, records))
-
-    def _in_own_form(self, row: Record) -> Record:
+    def in_own_form(self, row: Record) -> Record:
         whole = row.whole_prompt or row.prompt
         if self.is_bare and row.bare_prompt:
             row = replace(row, prompt=row.bare_prompt, reply=row.bare_reply, whole_prompt=whole)
@@ -60,15 +58,29 @@ class Entrant:
         return ours == theirs
 
 
-def choose_names(
-    models: list[str], has_reference: bool, stages: Sequence[Path], warnings: list[str]
-) -> dict[str, str]:
-    """By label: those that were named, or else the usual ones."""
-    for name in models:
+def choose_entrants(
+    given: EvaluateSettings, stages: Sequence[Path], warnings: list[str]
+) -> tuple[list[Entrant], Entrant, RunFile | None, Entrant | None]:
+    """Those to compare, the reference, the first post-training run, and the last model that was
+    trained against a reference."""
+    names = _named_models(given) if given.models else _usual_models(stages, warnings)
+    first = next((r for r in map(read_run, names.values()) if r and not r.is_base_model), None)
+    entrants = [_enter(label, name, given, first) for label, name in names.items()]
+    if given.teacher:
+        entrants = _with_teacher(entrants, given.teacher, given.teacher_system, given.system)
+
+    aligned = next((e for e in reversed(entrants) if e.run and e.run.has_reference), None)
+    wanted = given.reference or _usual_reference(entrants, aligned, warnings)
+    among = (entrant for entrant in entrants if full_name(entrant.name) == full_name(wanted))
+    reference = next(among, None) or _enter(Path(wanted).name, wanted, given, first)
+    return entrants, reference, first, aligned
+
+
+def _named_models(given: EvaluateSettings) -> dict[str, str]:
+    """By label."""
+    for name in given.models:
         refuse_reward_model(name, load_config(name))
-    if not models:
-        return _usual_models(stages, warnings)
-    models = models if has_reference else _with_true_parents(models)
+    models = given.models if given.reference else _with_true_parents(given.models)
     short = [Path(name).name or name for name in models]
     longer = [Path(*Path(name).parts[-2:]).as_posix() for name in models]
     labels = short if len(set(short)) == len(set(models)) else longer
@@ -121,15 +133,7 @@ def _with_true_parents(models: list[str]) -> list[str]:
     return names
 
 
-def parent_among(earlier: list[str], run: RunFile | None) -> int:
-    """The place of the model that a run started from. If it is not there, the last place."""
-    places = range(len(earlier))[::-1]
-    if not run or len(places) == 1:
-        return places[0]
-    return next((place for place in places if is_parent(earlier[place], run)), places[0])
-
-
-def enter(label: str, name: str, given: DataSettings, first: RunFile | None) -> Entrant:
+def _enter(label: str, name: str, given: DataSettings, first: RunFile | None) -> Entrant:
     """An untrained model follows the `first` trained one, unless it lacks the tokens for that."""
     run, template = read_run(name), given.template
     own = run if run and not run.is_base_model else None
@@ -150,34 +154,38 @@ def enter(label: str, name: str, given: DataSettings, first: RunFile | None) -> 
     )
 
 
-def with_teacher(
+def _with_teacher(
     entrants: list[Entrant], name: str, system: str | None, shared_system: str | None
 ) -> list[Entrant]:
     """It goes before the last model, its student, and is asked as it was for that one's rows."""
     refuse_reward_model(name, load_config(name))
     if shared_system is not None:
         entrants = [replace(each, own_system=shared_system or None) for each in entrants]
-    labels, student = {each.label for each in entrants}, entrants[-1]
-    teacher = enter("the teacher" if "teacher" in labels else "teacher", name, DataSettings(), None)
+    label = "the teacher" if any(each.label == "teacher" for each in entrants) else "teacher"
+    teacher, student = _enter(label, name, DataSettings(), None), entrants[-1]
     if system is not None or not teacher.run:
         teacher.own_system = student.own_system if system is None else system or None
     return [*entrants[:-1], teacher, student]
 
 
-def choose_reference(
-    wanted: str | None, entrants: list[Entrant], aligned: Entrant | None, warnings: list[str]
-) -> str:
-    """By default the model that `aligned` started from, even if its folder has moved since."""
+def _usual_reference(entrants: list[Entrant], aligned: Entrant | None, warnings: list[str]) -> str:
+    """The model that `aligned` started from, even if its folder has moved since."""
     names = [entrant.name for entrant in entrants]
-    if wanted or not (aligned and aligned.run):
-        return wanted or names[0]
-    if parent := find_parent(aligned.run, names):
-        return parent
-    gone = Path(aligned.run.parent).name
-    warnings.append(
-        f"the {gone} that {aligned.name} started from is gone. The first model stands in."
-    )
+    if aligned and aligned.run:
+        if parent := find_parent(aligned.run, names):
+            return parent
+        gone = Path(aligned.run.parent).name
+        warnings.append(
+            f"the {gone} that {aligned.name} started from is gone. The first model stands in."
+        )
     return names[0]
+
+
+def compared_with(entrant: Entrant, earlier: list[Entrant]) -> Entrant:
+    """The earlier model that it started from. If that is not there, the last."""
+    if not entrant.run or len(earlier) == 1:  # to test for a parent is to read all of its weights
+        return earlier[-1]
+    return next((e for e in reversed(earlier) if is_parent(e.name, entrant.run)), earlier[-1])
 
 
 def what_cannot_be_compared(entrants: list[Entrant], reference: Entrant) -> list[str]:

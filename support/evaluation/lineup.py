@@ -1,17 +1,14 @@
 """Decides what an evaluation compares: which models, against which reference, on which rows."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, ClassVar
-
-from pydantic import PositiveInt
+from typing import Any
 
 from support.checkpoint.opening import line_of
-from support.checkpoint.run_file import RunFile, read_run
+from support.checkpoint.run_file import RunFile
 from support.commands import command
 from support.console import count, say, warn
 from support.data.inheriting import for_another_file, inherit
@@ -19,42 +16,19 @@ from support.data.lengths import fit_rows, reply_limit
 from support.data.loading import check_characters
 from support.errors import UserError
 from support.evaluation.baselines import can_classify
-from support.evaluation.entrants import (
-    Entrant,
-    choose_names,
-    choose_reference,
-    enter,
-    parent_among,
-    what_cannot_be_compared,
-    with_teacher,
-)
-from support.evaluation.multiple_choice import Question, read_questions
-from support.evaluation.right_answers import (
-    Check,
-    checks_answers,
-    choose_check,
-    default_reward,
-    no_pass_at_k,
-)
-from support.evaluation.text_metrics import ENDS_WITH_EXAMPLE
-from support.lm.constraints import ConstraintSettings, read_schema
-from support.lm.hub import full_name
+from support.evaluation.entrants import Entrant, choose_entrants, what_cannot_be_compared
+from support.evaluation.right_answers import Check, checks_answers, choose_check, default_reward
+from support.evaluation.settings import EvaluateSettings
+from support.lm.constraints import read_schema
 from support.reward.answers import labels_miss
 from support.reward.loading import Rules, load_reward
 from support.reward.scorer import Scorer
 from support.reward.tools import Tools, load_tools
 from support.rows.pair_files import require_pairs
 from support.rows.reading import PROJECT, DataFile, read_data_file
-from support.rows.records import DEMO_PROMPTS, Prompt, Record, ask, fair_draw, with_system
+from support.rows.records import DEMO_PROMPTS, Record, ask, fair_draw, with_system
 from support.rows.sources import full_path
-from support.settings import (
-    USUAL_REPLY,
-    DataSettings,
-    MachineSettings,
-    OutputSettings,
-    Rewards,
-    flag,
-)
+from support.settings import USUAL_REPLY, DataSettings, flag
 
 GENERAL_TEXT = PROJECT / "support" / "data" / "general_text.jsonl"
 USUAL_ROWS = 200  # without --max-rows, for everything but greedy replies that can be checked
@@ -62,132 +36,70 @@ FEW_ROWS = 40  # so few get every metric, even where the reward checks answers
 _LEFT_OUT = ("rows_trained_on", "rows_too_long", "pairs_trained_on", "pairs_too_long")
 
 
-@dataclass(frozen=True, kw_only=True)
-class EvaluateSettings(OutputSettings, ConstraintSettings, DataSettings, MachineSettings):
-    val_fraction: ClassVar[None] = None  # type: ignore[misc]
-    val_data: ClassVar[None] = None  # type: ignore[misc]
-
-    models: list[str] = field(default_factory=list)
-    """Folders or Hugging Face names, each compared with the earlier one that it was trained from,
-    or else with the one before it. By default the base model, checkpoints/sft, and checkpoints/dpo
-    if it was trained from that."""
-    teacher: str | None = None
-    """The model that the last one learned from, to show beside it: a folder or a Hugging Face name.
-    It is asked in its own template."""
-    teacher_system: str | None = None
-    """The system prompt that the teacher was given."""
-    pairs: Path | None = None
-    """Preference pairs to rank. By default the pairs that the DPO run held out."""
-    reference: str | None = None
-    """The model that KL and rewards are measured from. By default the one DPO started from, else
-    the first."""
-    output_dir: Path = Path("reports")
-    """Where the report goes."""
-    max_rows: PositiveInt | None = None
-    """Most rows, and most pairs, to score. By default 200, but where the reward checks answers,
-    every row gets a greedy reply."""
-    max_new_tokens: PositiveInt | None = None
-    """A reply that has not ended after this many tokens is cut off. By default the longest answer
-    in these rows or in the models' training data, with room to spare, else 256, and at least what
-    the reward asks for."""
-    reward: Rewards = ()
-    """A name in rewards.py, FILE.py:FUNCTION, or a reward model's folder. By default the one that
-    the last model was trained for, though a file runs only if you name it. Without one, that of
-    dpo_train.py. Several are summed, and NAME=0.2 gives one a weight."""
-    samples: PositiveInt | None = None
-    """Sample this many replies to each prompt, and report pass@k: the chance that one of k is
-    right. A right reply ends, and gets 1 from the reward."""
-    habit: str = ENDS_WITH_EXAMPLE
-    """A regular expression to count in greedy replies. By default a closing 'For example, ...'."""
-    all_metrics: bool = False
-    """Where the reward checks the answers to over 40 rows, also measure the perplexities, KL and
-    sampled ROUGE-L, which take longer than the answers do."""
-    multiple_choice: bool = False
-    """Also test what each model knows, on 100 shipped questions about programming."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.teacher_system and not self.teacher:
-            raise UserError("--teacher-system is for a --teacher. Name one, or drop it.")
-        try:
-            re.compile(self.habit)
-        except re.error as error:
-            raise UserError(f"--habit is no regular expression ({error}). Correct it.") from None
-
-
 @dataclass
 class Lineup:
+    settings: EvaluateSettings
     entrants: list[Entrant]
     reference: Entrant
-    data: Path
+    aligned: Entrant | None  # the last model that was trained against a reference
+    files: list[Path]  # that the rows were read from
     rows: list[Record]
     pairs: list[Record]
-    general_text: list[Record]
-    warnings: list[str]
-    max_new_tokens: int
     left_out: dict[str, int]  # how many rows and pairs were trained on, and were too long
-    trained_on: list[Record] = field(default_factory=list)  # by any post-training run here
-    reward: Scorer | None = None
-    system: str | None = None
-    multiple_choice: list[Question] = field(default_factory=list)
-    files: Sequence[Path] = ()  # that the rows were read from
-    check: Check | None = None  # tells a right reply from a wrong one
-    samples: int = 0  # of each prompt, for pass@k
-    asked_for: Sequence[str] = ()  # the metrics that flags call for
-    is_brief: bool = False  # see --all-metrics
-    most_sampled: int = USUAL_ROWS  # questions that get more than a greedy reply
-    may_classify: bool = False  # whether a linear classifier is among the baselines
-    tools: Tools | None = None
+    trained_on: list[Record]  # by any post-training run here
+    system: str | None
+    max_new_tokens: int
+    tools: Tools | None
+    reward: Scorer | None
+    check: Check | None  # tells a right reply from a wrong one
+    is_brief: bool  # see --all-metrics
+    may_classify: bool  # whether a linear classifier is among the baselines
+    warnings: list[str]
 
     def as_read_by(self, entrant: Entrant) -> "Lineup":
-        own, system = entrant.in_own_form, entrant.own_system or self.system
-        asked = read_questions(system) if self.multiple_choice else []
-        rows, pairs = own(self.rows), own(self.pairs)
-        return replace(self, rows=rows, pairs=pairs, system=system, multiple_choice=asked)
+        rows, pairs = (list(map(entrant.in_own_form, each)) for each in (self.rows, self.pairs))
+        return replace(self, rows=rows, pairs=pairs, system=entrant.own_system or self.system)
 
-    @property
+    @cached_property
     def questions(self) -> list[Record]:
         """The rows that have a prompt to answer."""
         rows, tools = _questions(self.rows), self.tools
         return [replace(row, prompt=tools.opening(row.prompt)) for row in rows] if tools else rows
 
     @property
+    def demos(self) -> list[Record]:
+        return [Record(with_system(ask(prompt), self.system), "") for prompt in DEMO_PROMPTS]
+
+    def _some(self, rows: list[Record]) -> list[int]:
+        return spread(len(rows), self.settings.max_rows or USUAL_ROWS)
+
+    @cached_property
     def detailed(self) -> set[int]:
         """The places of the questions that get every metric."""
-        return set(spread(len(self.questions), 0 if self.is_brief else self.most_sampled))
+        return set() if self.is_brief else set(self._some(self.questions))
 
-    @property
+    @cached_property
     def sampled(self) -> set[int]:
         """The places of the questions that get --samples replies."""
-        return set(spread(len(self.questions), self.most_sampled if self.samples else 0))
+        return set(self._some(self.questions)) if self.settings.samples else set()
 
     @property
     def rows_for_perplexity(self) -> list[Record]:
-        places = spread(len(self.rows), 0 if self.is_brief else self.most_sampled)
-        return [self.rows[place] for place in places]
+        return [] if self.is_brief else [self.rows[place] for place in self._some(self.rows)]
+
+    @cached_property
+    def general_text(self) -> list[Record]:
+        return [] if self.is_brief else read_data_file(GENERAL_TEXT).records
 
     @property
     def ks(self) -> list[int]:
         """For pass@k: 1, 2, 4 and so on, and the number of samples."""
-        return sorted({min(2**n, self.samples) for n in range(self.samples.bit_length() + 1)} - {0})
+        samples = self.settings.samples or 0
+        return sorted({min(2**n, samples) for n in range(samples.bit_length() + 1)} - {0})
 
     @property
     def has_right_answers(self) -> bool:
         return bool(self.check and self.check.is_of_answers)
-
-    @property
-    def stages(self) -> list[tuple[Entrant, Entrant]]:
-        """Each model but the first, after the one that it is compared with."""
-        names = [entrant.name for entrant in self.entrants]
-        return [
-            (self.entrants[parent_among(names[:place], entrant.run)], entrant)
-            for place, entrant in enumerate(self.entrants)
-            if place
-        ]
-
-    @property
-    def demo_prompts(self) -> list[Prompt]:
-        return [with_system(ask(prompt), self.system) for prompt in DEMO_PROMPTS]
 
 
 def spread(length: int, most: int) -> list[int]:
@@ -201,7 +113,7 @@ def choose_lineup(given: EvaluateSettings, rules: Rules, stages: Sequence[Path] 
     warnings: list[str] = []
     schema = read_schema(given.schema)
     reward = load_reward(given.reward, rules, given) if given.reward else None
-    entrants, reference, first, aligned = _choose_models(given, stages, warnings)
+    entrants, reference, first, aligned = choose_entrants(given, stages, warnings)
     runs = {each.name: each.run for each in entrants if each.run}
 
     readers = [*entrants, reference]
@@ -214,7 +126,8 @@ def choose_lineup(given: EvaluateSettings, rules: Rules, stages: Sequence[Path] 
     fair = _FairRows(list(runs.values()), readers, settings.max_rows or USUAL_ROWS)
     rows = fair.of(file, "row")
     limits = [each.reply_limit for each in entrants]
-    limits += [reply_limit(each.in_own_form(rows), each.template, bool(tools)) for each in entrants]
+    for each in entrants:
+        limits.append(reply_limit(list(map(each.in_own_form, rows)), each.template, bool(tools)))
 
     if not reward:
         again = partial(_command_with, given)
@@ -225,10 +138,11 @@ def choose_lineup(given: EvaluateSettings, rules: Rules, stages: Sequence[Path] 
         limits.append(reward.reply_tokens)
         scorable = set(map(id, reward.check_answers(_questions(rows), settings.skip_bad_rows)))
         rows = [row for row in rows if row.kind != "reply" or id(row) in scorable]
-    check = choose_check(reward, questions := _questions(rows))
-    _check_samples(settings, file, questions, reward, check)
+    questions = _questions(rows)
+    if settings.samples and not questions:
+        raise UserError(f"{file.path.name} has no prompts to answer. Leave --samples out.")
+    check = choose_check(reward, questions, is_needed=bool(settings.samples))
     has_answers = bool(check and check.is_of_answers)
-    is_brief = has_answers and len(questions) > FEW_ROWS and not given.all_metrics
 
     pairs = _pairs(settings, rows, aligned, reward, fair, warnings)
     trained = [run for run in runs.values() if not run.is_base_model]
@@ -243,58 +157,24 @@ def choose_lineup(given: EvaluateSettings, rules: Rules, stages: Sequence[Path] 
     for warning in warnings:
         warn(warning)
     return Lineup(
+        settings,
         entrants,
         reference,
-        file.path,
-        rows,
-        pairs,
-        [] if is_brief else read_data_file(GENERAL_TEXT).records,
-        warnings,
-        settings.max_new_tokens or max(filter(None, limits), default=USUAL_REPLY),
-        fair.left_out,
-        trained_on,
-        reward,
-        settings.system,
-        read_questions(settings.system) if settings.multiple_choice else [],
-        files=[*file.files, *settings.data],
-        check=check,
-        samples=settings.samples or 0,
-        asked_for=_asked_for(given, aligned.run if aligned else None),
-        is_brief=is_brief,
-        most_sampled=settings.max_rows or USUAL_ROWS,
-        may_classify=may_classify,
+        aligned,
+        files=[file.path, *file.files, *settings.data],
+        rows=rows,
+        pairs=pairs,
+        left_out=fair.left_out,
+        trained_on=trained_on,
+        system=settings.system,
+        max_new_tokens=settings.max_new_tokens or max(filter(None, limits), default=USUAL_REPLY),
         tools=tools,
+        reward=reward,
+        check=check,
+        is_brief=has_answers and len(questions) > FEW_ROWS and not given.all_metrics,
+        may_classify=may_classify,
+        warnings=warnings,
     )
-
-
-def _choose_models(
-    given: EvaluateSettings, stages: Sequence[Path], warnings: list[str]
-) -> tuple[list[Entrant], Entrant, RunFile | None, Entrant | None]:
-    """Those to compare, the reference, the first post-training run, and the last model that was
-    trained against a reference."""
-    names = choose_names(given.models, bool(given.reference), stages, warnings)
-    first = next((r for r in map(read_run, names.values()) if r and not r.is_base_model), None)
-    entrants = [enter(label, name, given, first) for label, name in names.items()]
-    if given.teacher:
-        entrants = with_teacher(entrants, given.teacher, given.teacher_system, given.system)
-    aligned = next((e for e in reversed(entrants) if e.run and e.run.has_reference), None)
-    wanted = choose_reference(given.reference, entrants, aligned, warnings)
-    among = (entrant for entrant in entrants if full_name(entrant.name) == full_name(wanted))
-    reference = next(among, None) or enter(Path(wanted).name, wanted, given, first)
-    return entrants, reference, first, aligned
-
-
-def _check_samples(
-    settings: EvaluateSettings,
-    file: DataFile,
-    questions: list[Record],
-    reward: Scorer | None,
-    check: Check | None,
-) -> None:
-    if settings.samples and not questions:
-        raise UserError(f"{file.path.name} has no prompts to answer. Leave --samples out.")
-    if settings.samples and not check:
-        raise no_pass_at_k(f"{reward.name} has no pass mark" if reward else "no reward was named")
 
 
 def _may_classify(trained_on: list[Record], warnings: list[str]) -> bool:
@@ -414,15 +294,6 @@ def _pairs(
     if reward and reward.model and reward.model.run:  # it ranks the pairs too
         fair.runs.append(reward.model.run)
     return fair.drawn(fair.of(file, "pair", may_be_none=not settings.pairs), "pair")
-
-
-def _asked_for(given: EvaluateSettings, aligned: RunFile | None) -> list[str]:
-    """An aligned run that had no reward learned from a file of pairs, so ranking was its job."""
-    reasons = {
-        "habit": given.habit != ENDS_WITH_EXAMPLE,
-        "preference_accuracy": given.pairs or (aligned and not aligned.settings.get("reward")),
-    }
-    return [name for name, reason in reasons.items() if reason]
 
 
 def _training_rows(runs: list[RunFile], scored: DataFile, warnings: list[str]) -> list[Record]:

@@ -8,6 +8,7 @@ bootstrap: draw as many rows with replacement, recompute, repeat, and keep the m
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -23,6 +24,7 @@ MIN_ROWS = 10  # on fewer, the bootstrap is far too sure of itself
 Z = 1.959964  # 95% of a normal distribution lies within this many standard deviations
 
 Tally = list[tuple[float, float]]  # for each row, what it adds above and below the line
+Keyed = tuple[str, float, float]  # the key of a row's prompt, and the same
 
 
 class Reply(NamedTuple):
@@ -47,23 +49,6 @@ class Reply(NamedTuple):
 
 
 @dataclass
-class PromptRow:
-    """What one model did with one prompt."""
-
-    record: Record
-    prompt_ids: list[int]  # as the model read them, after any cut
-    greedy: Reply
-    sample: Reply | None  # None if the row is not among those that are measured in detail
-    has_habit: bool  # the greedy reply matches --habit
-    scores: dict[str, float] = field(default_factory=dict)  # its reward, and any parts of that
-    right: bool | None = None  # None if nothing tells a right reply from a wrong one
-    right_samples: int | None = None  # with --samples
-    pass_at: dict[int, float] = field(default_factory=dict)  # by k
-    sample_log_probs: list[float] = field(default_factory=list)  # only where KL needs them
-    kl: float | None = None  # None if the reference cannot read this model's tokens
-
-
-@dataclass
 class Side:
     """The chosen or the rejected reply of a pair, behind its prompt."""
 
@@ -72,9 +57,22 @@ class Side:
     log_probs: list[float]  # of each token of the reply
     moves: list[float] = field(default_factory=list)  # each token's log model - log reference
 
-    @property
-    def reply_ids(self) -> list[int]:
-        return [label for label in self.labels if label != IGNORE]
+
+@dataclass
+class PromptRow:
+    """What one model did with one prompt."""
+
+    record: Record
+    greedy: Reply
+    has_habit: bool = False  # the greedy reply matches --habit
+    scores: dict[str, float] = field(default_factory=dict)  # its reward, and any parts of that
+    right: bool | None = None  # None if nothing tells a right reply from a wrong one
+    right_samples: int | None = None  # with --samples
+    pass_at: dict[int, float] = field(default_factory=dict)  # by k
+    sample: Reply | None = None  # None if the row is not among those that are measured in detail
+    prompt_ids: list[int] = field(default_factory=list)  # before the sample, after any cut
+    sample_log_probs: list[float] = field(default_factory=list)  # only where KL needs them
+    kl: float | None = None  # None if the reference cannot read this model's tokens
 
 
 @dataclass
@@ -87,35 +85,23 @@ class PairRow:
     margin: float | None = None  # None if the reference cannot read this model's tokens
 
 
-class LossRow(NamedTuple):
-    """How well one model predicts a record's own text. A long text has a row for each window."""
-
-    record: Record
-    loss: float  # summed over the tokens
-    tokens: float
-
-
-class ChoiceRow(NamedTuple):
-    """Whether one model picks a multiple-choice question's right answer, by each rule."""
-
-    key: str  # of the question's group
-    plain: bool
-    calibrated: bool
-
-
 class Figure(NamedTuple):
     title: str
     style: str  # a format specification
     better: int = 0  # +1 if more is better, -1 if less is, 0 if neither
+    of_prompt: Callable[[PromptRow], float | None] | None = None  # a row with None is left out
     exponential: bool = False
     per_token: bool = False  # so not comparable between tokenizers
-    of_prompt: Callable[[PromptRow], float | None] | None = None  # a row with None is left out
     may_be_share: bool = True  # false if it can pass 1, even where every row has 0
 
 
-def _overlap(reply: Reply | None, record: Record) -> float | None:
+_perplexity = partial(Figure, better=-1, exponential=True, per_token=True)
+_amount = partial(Figure, may_be_share=False)
+
+
+def _overlap(row: PromptRow, reply: Reply | None) -> float | None:
     """With the row's own wording, which is its worked reply if it has one."""
-    return rouge_l(reply.text, record.reply) if reply and record.reply else None
+    return rouge_l(reply.text, row.record.reply) if reply and row.record.reply else None
 
 
 def _matches(row: PromptRow) -> float | None:
@@ -128,54 +114,29 @@ def _matches(row: PromptRow) -> float | None:
 # To add a metric of generated replies, add an entry with `of_prompt`. Its mean and interval then
 # appear in results.json, the tables, the chart and the verdict.
 FIGURES = {
-    "perplexity": Figure("Reply perplexity", ",.1f", -1, exponential=True, per_token=True),
-    "reward": Figure("Reward", ".3f", +1, of_prompt=lambda row: row.scores.get("reward")),
-    "full_marks": Figure("Share with full marks", ".0%", +1, of_prompt=lambda row: row.right),
-    "loops": Figure("Share that loops", ".0%", -1, of_prompt=lambda row: loops(row.greedy.text)),
-    "exact_match": Figure("Exact match", ".0%", +1, of_prompt=_matches),
-    "stops": Figure("Share that stops", ".0%", +1, of_prompt=lambda row: row.greedy.stops),
-    "length": Figure(
-        "Reply length in tokens",
-        ".1f",
-        per_token=True,
-        of_prompt=lambda row: row.greedy.length,
-        may_be_share=False,
+    "perplexity": _perplexity("Reply perplexity", ",.1f"),
+    "reward": Figure("Reward", ".3f", +1, lambda row: row.scores.get("reward")),
+    "full_marks": Figure("Share with full marks", ".0%", +1, lambda row: row.right),
+    "loops": Figure("Share that loops", ".0%", -1, lambda row: loops(row.greedy.text)),
+    "exact_match": Figure("Exact match", ".0%", +1, _matches),
+    "stops": Figure("Share that stops", ".0%", +1, lambda row: row.greedy.stops),
+    "length": _amount(
+        "Reply length in tokens", ".1f", 0, lambda row: row.greedy.length, per_token=True
     ),
-    "calls": Figure(
-        "Tool calls per reply",
-        ".2f",
-        of_prompt=lambda row: row.greedy.calls.get("calls"),
-        may_be_share=False,
+    "calls": _amount("Tool calls per reply", ".2f", 0, lambda row: row.greedy.calls.get("calls")),
+    "failed_calls": _amount(
+        "Failed calls per reply", ".2f", -1, lambda row: row.greedy.calls.get("failed_calls")
     ),
-    "failed_calls": Figure(
-        "Failed calls per reply",
-        ".2f",
-        -1,
-        of_prompt=lambda row: row.greedy.calls.get("failed_calls"),
-        may_be_share=False,
-    ),
-    "rouge_l_greedy": Figure(
-        "Greedy ROUGE-L",
-        ".3f",
-        +1,
-        of_prompt=lambda row: _overlap(row.greedy, row.record),
-    ),
-    "rouge_l_sampled": Figure(
-        "Sampled ROUGE-L",
-        ".3f",
-        +1,
-        of_prompt=lambda row: _overlap(row.sample, row.record),
-    ),
-    "repetition": Figure(
-        "Repetition", ".1%", -1, of_prompt=lambda row: repetition(row.greedy.text)
-    ),
-    "habit": Figure("Share with the habit", ".0%", of_prompt=lambda row: row.has_habit),
-    "general_perplexity": Figure("General-text perplexity", ",.1f", -1, True, per_token=True),
+    "rouge_l_greedy": Figure("Greedy ROUGE-L", ".3f", +1, lambda row: _overlap(row, row.greedy)),
+    "rouge_l_sampled": Figure("Sampled ROUGE-L", ".3f", +1, lambda row: _overlap(row, row.sample)),
+    "repetition": Figure("Repetition", ".1%", -1, lambda row: repetition(row.greedy.text)),
+    "habit": Figure("Share with the habit", ".0%", 0, lambda row: row.has_habit),
+    "general_perplexity": _perplexity("General-text perplexity", ",.1f"),
     "multiple_choice": Figure("Multiple choice, plain", ".0%", +1),
     "calibrated_choice": Figure("Multiple choice, calibrated", ".0%", +1),
-    "chosen_perplexity": Figure("Chosen-reply perplexity", ",.2f", -1, True, per_token=True),
+    "chosen_perplexity": _perplexity("Chosen-reply perplexity", ",.2f"),
     "preference_accuracy": Figure("Preference accuracy", ".0%", +1),
-    "kl": Figure("KL from the reference", ".2f", of_prompt=lambda row: row.kl, may_be_share=False),
+    "kl": _amount("KL from the reference", ".2f", 0, lambda row: row.kl),
 }
 
 
@@ -185,9 +146,9 @@ def figure_named(name: str) -> Figure:
         return FIGURES[name]
     if name.startswith("pass@"):
         k = int(name.removeprefix("pass@"))
-        return Figure(name, ".0%", +1, of_prompt=lambda row: row.pass_at.get(k))
+        return Figure(name, ".0%", +1, lambda row: row.pass_at.get(k))
     title = f"Reward part: {name.removeprefix('reward_')}"
-    return Figure(title, ".3f", of_prompt=lambda row: row.scores[name])
+    return Figure(title, ".3f", 0, lambda row: row.scores[name])
 
 
 class Estimate(TypedDict):
@@ -222,13 +183,20 @@ def wins(first: float, second: float) -> float:
     return 0.5 if first == second else float(first > second)
 
 
-def by_prompt(tally: Tally, keys: Sequence[str]) -> Tally:
-    """Rows with one prompt get one reply, so they are no independent draws. Add them up."""
-    sums: dict[str, tuple[float, float]] = {}
-    for key, (above, below) in zip(keys, tally, strict=True):
-        so_far = sums.get(key, (0, 0))
+def by_prompt(rows: Iterable[Keyed], among: Iterable[Record] = ()) -> Tally:
+    """Rows with one prompt get one reply, so they are no independent draws. Add them up.
+
+    Each prompt `among` those records has an entry, so that the tallies of two models line up.
+    """
+    sums = {record.key: (0.0, 0.0) for record in among}
+    for key, above, below in rows:
+        so_far = sums.get(key, (0.0, 0.0))
         sums[key] = (so_far[0] + above, so_far[1] + below)
     return list(sums.values())
+
+
+def mean_by_prompt(values: Iterable[float], keys: Iterable[str]) -> Tally:
+    return by_prompt((key, value, 1) for key, value in zip(keys, values, strict=True))
 
 
 def counted_rows(tally: Tally) -> int:

@@ -5,7 +5,7 @@ import hashlib
 import io
 import json
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,22 +15,15 @@ import jinja2
 from support.checkpoint.run_file import read_metrics, shown_path
 from support.commands import command
 from support.console import count, excerpt, heading, say, show_table, visible, warn
-from support.evaluation.comparison import Measured
-from support.evaluation.lineup import EvaluateSettings, Lineup
-from support.evaluation.metrics import (
-    Estimate,
-    PairRow,
-    Side,
-    estimates_by_metric,
-    figure_named,
-    written,
-)
+from support.evaluation.comparison import Measured, compare
+from support.evaluation.lineup import Lineup
+from support.evaluation.metrics import Estimate, Side, estimates_by_metric, figure_named, written
 from support.evaluation.standing import points
 from support.evaluation.text_metrics import ENDS_WITH_EXAMPLE
 from support.lm.tokenizer import Tokenizer
 from support.outputs import writing
 from support.reward.tools import tool_flags
-from support.rows.records import DEMO_PROMPTS, prompt_text
+from support.rows.records import DEMO_PROMPTS, IGNORE, prompt_text
 from support.run.plot import BLUE, GREEN, GREY, ORANGE, new_figure, plot_run
 
 REPLIES_SHOWN = 15
@@ -44,7 +37,7 @@ def report_files(folder: Path) -> list[Path]:
     return [folder / name for name in _FILES]
 
 
-def without_paths(summary: dict[str, Any], lineup: Lineup) -> dict[str, Any]:
+def _without_paths(summary: dict[str, Any], lineup: Lineup) -> dict[str, Any]:
     """Results get passed around, so they hold no path of the user's machine."""
     names = {term.name for term in lineup.reward.terms} if lineup.reward else set()
     for entrant in lineup.entrants:
@@ -64,8 +57,10 @@ def without_paths(summary: dict[str, Any], lineup: Lineup) -> dict[str, Any]:
     }
 
 
-def publish(summary: dict[str, Any], results: list[Measured], settings: EvaluateSettings) -> None:
-    folder = settings.output_dir
+def publish(results: list[Measured], lineup: Lineup) -> dict[str, Any]:
+    """Returns what results.json holds."""
+    settings, folder = lineup.settings, lineup.settings.output_dir
+    summary = _without_paths(compare(results, lineup), lineup)
     with writing(report_files(folder), settings.overwrite) as (page, numbers, rows, plot):
         page.write_text(_page(summary, results), encoding="utf-8")
         numbers.write_text(json.dumps(summary, indent=1) + "\n", encoding="utf-8")
@@ -77,6 +72,7 @@ def publish(summary: dict[str, Any], results: list[Measured], settings: Evaluate
     say(f"\nSaved {', '.join(_FILES[:-1])} and {_FILES[-1]} in {folder}.")
     use = command("generate.py", "--model", results[-1].entrant.name, *tool_flags(settings))
     say(f"Next: open the report in a browser, or run {use}")
+    return summary
 
 
 def _value(estimate: Estimate, style: str, signed: bool = False) -> str:
@@ -85,6 +81,10 @@ def _value(estimate: Estimate, style: str, signed: bool = False) -> str:
 
 def _interval(estimate: Estimate, style: str) -> str:
     return f"{written(estimate['low'], style)} to {written(estimate['high'], style)}"
+
+
+def _in_full(estimate: Estimate, style: str, gap: str = " ") -> str:
+    return f"{_value(estimate, style)}{gap}({_interval(estimate, style)})"
 
 
 def _costs(models: dict[str, Any]) -> list[list[str]]:
@@ -131,27 +131,22 @@ def _footnotes(summary: dict[str, Any], shown: Collection[str]) -> list[str]:
                 "answers all."
             )
     if (copying := summary["nearest_row"]) and not summary["standing"]:
-        rouge, exact = copying["rouge_l"], copying["exact_match"]
+        rouge, exact = _in_full(copying["rouge_l"], ".3f"), _value(copying["exact_match"], ".0%")
         notes.append(
-            "Copying the nearest training row's answer scores a ROUGE-L of "
-            f"{_value(rouge, '.3f')} ({_interval(rouge, '.3f')}) and {_value(exact, '.0%')} exact "
-            "matches."
+            f"Copying the nearest training row's answer scores a ROUGE-L of {rouge} and {exact} "
+            "exact matches."
         )
     if chance := summary["chance"]:
         notes.append(f"On the multiple-choice questions, chance is {chance:.0%}.")
     if (pairs := summary["pairs"]) and ("preference_accuracy" in shown or pairs["reward_accuracy"]):
-        baseline = pairs["length_baseline"]
         notes.append(
             f'On {count(pairs["count"], "pair")}, "{pairs["length_rule"]}" scores '
-            f"{_value(baseline, '.0%')} ({_interval(baseline, '.0%')}): chosen replies average "
+            f"{_in_full(pairs['length_baseline'], '.0%')}: chosen replies average "
             f"{pairs['chosen_length']['value']:.1f} tokens, rejected ones "
             f"{pairs['rejected_length']['value']:.1f}."
         )
         if ranked := pairs["reward_accuracy"]:
-            notes.append(
-                f"The reward model ranks {_value(ranked, '.0%')} ({_interval(ranked, '.0%')}) of "
-                "them correctly."
-            )
+            notes.append(f"The reward model ranks {_in_full(ranked, '.0%')} of them correctly.")
     return notes
 
 
@@ -227,10 +222,7 @@ def _print(summary: dict[str, Any]) -> None:
     gap = "\n" if len(labels) > 3 else " "  # or a line would break inside an interval
     for name in leading:
         title, style = figure_named(name)[:2]
-        cells = [
-            f"{_value(e, style)}{gap}({_interval(e, style)})" if e else "-" for e in metrics[name]
-        ]
-        rows.append([title, *cells])
+        rows.append([title, *(_in_full(e, style, gap) if e else "-" for e in metrics[name])])
     table = [["", *labels], *rows, *_costs(summary["models"])]
     if len(labels) > len(leading):  # a terminal has more lines to spare than columns
         table = [list(column) for column in zip(*table, strict=True)]
@@ -257,7 +249,8 @@ def plot_comparison(models: dict[str, Any], names: Sequence[str]) -> Any:
         title, style = figure_named(name)[:2]
         for place, found in enumerate(metrics[name]):
             if found:
-                panel.barh(place, found["value"], color=_colour(place))
+                colour = (BLUE, ORANGE, GREEN)[(place - 1) % 3] if place else GREY
+                panel.barh(place, found["value"], color=colour)
                 panel.plot([found["low"], found["high"]], [place, place], color="black")
                 text = " " + written(found["value"], style)
                 panel.text(max(found["high"], 0), place, text, va="center", fontsize="small")
@@ -290,11 +283,6 @@ def plot_hand_over(standing: dict[str, Any]) -> Any:
     return figure
 
 
-def _colour(place: int) -> str:
-    """Only the first model is grey."""
-    return (BLUE, ORANGE, GREEN)[(place - 1) % 3] if place else GREY
-
-
 def _png(figure: Any) -> bytes:
     image = io.BytesIO()
     # A folder's name may hold a glyph that the font lacks.
@@ -311,28 +299,12 @@ def _sha256(text: str) -> str:
     return base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
 
 
-def _shaded_side(side: Side, tokenizer: Tokenizer) -> dict[str, Any]:
-    pieces, start = [], 0
-    for end, text in tokenizer.pieces(side.reply_ids):
-        pieces.append((text, sum(side.moves[start:end])))
+def _pieces(side: Side, tokenizer: Tokenizer) -> Iterator[tuple[str, float]]:
+    """The text of each token of the reply, and how far it has moved."""
+    start = 0
+    for end, text in tokenizer.pieces([label for label in side.labels if label != IGNORE]):
+        yield text, sum(side.moves[start:end])
         start = end
-    return {"pieces": pieces, "total": sum(side.moves)}
-
-
-def _shaded_pair(pair: PairRow, tokenizer: Tokenizer) -> dict[str, Any]:
-    sides = [_shaded_side(side, tokenizer) for side in (pair.chosen, pair.rejected)]
-    return {"prompt": prompt_text(pair.record.prompt), "margin": pair.margin, "sides": sides}
-
-
-def _shaded_groups(result: Measured) -> dict[str, list[dict[str, Any]]]:
-    """The pairs that a model ranks best and worst, with how far each token has moved."""
-    ranked = sorted(result.pairs, key=lambda pair: pair.margin or 0)
-    best, worst = ranked[PAIRS_SHOWN:][::-1][:PAIRS_SHOWN], ranked[:PAIRS_SHOWN]
-    return {
-        title: [_shaded_pair(pair, result.entrant.template.tokenizer) for pair in pairs]
-        for title, pairs in (("Best ranked", best), ("Worst ranked", worst))
-        if pairs
-    }
 
 
 def _page(summary: dict[str, Any], results: list[Measured]) -> str:
@@ -342,7 +314,8 @@ def _page(summary: dict[str, Any], results: list[Measured]) -> str:
         if (run := entrant.run) and (lines := read_metrics(entrant.name))
     }
     # Shading is for the last model that differs from the reference.
-    moved = [result for result in results if any(pair.margin for pair in result.pairs)]
+    shaded = next((r for r in reversed(results) if any(pair.margin for pair in r.pairs)), None)
+    ranked = sorted(shaded.pairs if shaded else [], key=lambda pair: pair.margin or 0)
     first_shown = len(DEMO_PROMPTS) if summary["has_right_answers"] else 0
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -353,7 +326,7 @@ def _page(summary: dict[str, Any], results: list[Measured]) -> str:
         lstrip_blocks=True,
     )
     pages.filters |= {"value": _value, "interval": _interval, "figure": figure_named}
-    pages.filters |= {"sha256": _sha256, "points": points}
+    pages.filters |= {"sha256": _sha256, "points": points, "pieces": _pieces, "asked": prompt_text}
     metrics = estimates_by_metric(summary["models"])
     return pages.get_template("report.html.jinja").render(
         summary,
@@ -364,6 +337,7 @@ def _page(summary: dict[str, Any], results: list[Measured]) -> str:
         hand_over_plot=summary["standing"] and _inline(plot_hand_over(summary["standing"])),
         rows_at_once=ROWS_AT_ONCE,
         shown_replies=summary["replies"][first_shown:][:REPLIES_SHOWN],
-        shaded_model=moved[-1].entrant.label if moved else None,
-        shaded_groups=_shaded_groups(moved[-1]) if moved else {},
+        shaded=shaded and shaded.entrant,
+        best_pairs=ranked[PAIRS_SHOWN:][::-1][:PAIRS_SHOWN],
+        worst_pairs=ranked[:PAIRS_SHOWN],
     )

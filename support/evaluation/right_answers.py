@@ -1,9 +1,8 @@
 """Decides which reward an evaluation scores and what makes a reply right, and marks replies."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 from support.checkpoint.run_file import RunFile
@@ -87,14 +86,14 @@ class Check:
         return all(row.scores[name] in (0, 1) for row in rows for name in self.judges)
 
 
-def choose_check(reward: Scorer | None, questions: Sequence[Record]) -> Check | None:
+def choose_check(reward: Scorer | None, questions: list[Record], is_needed: bool) -> Check | None:
     """Where a sum checks both the answer and its form, the answer alone makes a reply right."""
-    if not (reward and questions):
-        return None
-    terms = (reward.parts or {"reward": reward.terms[0]}).items()
+    terms = (reward.parts or {"reward": reward.terms[0]}).items() if reward and questions else ()
     judges = {
         name: term for name, term in terms if term.weight > 0 and term.passes_or_fails(questions)
     }
+    if is_needed and not judges:
+        raise _no_pass_at_k(f"{reward.name} has no pass mark" if reward else "no reward was named")
     of_answers = {name: judge for name, judge in judges.items() if judge.reads_the_row}
     return Check(of_answers or judges) if judges else None
 
@@ -108,7 +107,7 @@ def checks_answers(reward: Scorer | None, questions: Sequence[Record]) -> bool:
     return reward.checks_answers(sound)
 
 
-def no_pass_at_k(cause: str) -> UserError:
+def _no_pass_at_k(cause: str) -> UserError:
     return UserError(
         f"--samples counts the replies that are right, but {cause}. Pass a --reward that gives a "
         "right reply 1 and a wrong one 0, such as exact-match, or leave --samples out."
@@ -117,17 +116,16 @@ def no_pass_at_k(cause: str) -> UserError:
 
 def mark(row: PromptRow, samples: Sequence[Reply], reward: Scorer, check: Check | None) -> None:
     """Fill in the greedy reply's scores, whether it is right, and how many of the samples are."""
-
-    @cache  # samples often agree, and a reward may be slow
-    def scored(text: str, stops: bool, turns: tuple[Turn, ...]) -> dict[str, float]:
-        record = row.record
-        if row.greedy.turns is not None:
-            record = reward.with_turns(record, [*turns, Turn("assistant", text)])
-        found = reward.with_parts([record], [text], [stops])
-        return {name: score for name, [score] in found.items()}
+    known: dict[Hashable, dict[str, float]] = {}  # samples often agree, and a reward may be slow
 
     def scores(reply: Reply) -> dict[str, float]:
-        return scored(reply.text, reply.stops, tuple(reply.turns or ()))
+        if (key := (reply.text, reply.stops, *(reply.turns or ()))) not in known:
+            record = row.record
+            if reply.turns is not None:
+                record = reward.with_turns(record, [*reply.turns, Turn("assistant", reply.text)])
+            found = reward.with_parts([record], [reply.text], [reply.stops])
+            known[key] = {name: score for name, [score] in found.items()}
+        return known[key]
 
     def is_right(reply: Reply, check: Check) -> bool:
         if not reply.stops:
@@ -135,7 +133,7 @@ def mark(row: PromptRow, samples: Sequence[Reply], reward: Scorer, check: Check 
         found = scores(reply)
         for name, judge in check.judges.items():
             if samples and found[name] > 1:
-                raise no_pass_at_k(f"the reward {judge.name} gave {found[name]:g}")
+                raise _no_pass_at_k(f"the reward {judge.name} gave {found[name]:g}")
         return all(found[name] == 1 for name in check.judges)
 
     row.scores = scores(row.greedy)

@@ -6,7 +6,7 @@ confidence tells which rows to hand over to a person.
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -19,10 +19,9 @@ from support.evaluation.metrics import (
     FIGURES,
     PromptRow,
     Tally,
-    by_prompt,
     estimate,
     judged_difference,
-    mean_of,
+    mean_by_prompt,
 )
 from support.reward.answers import as_compared, as_text, closed_set, is_an_answer
 from support.rows.records import DEMO_PROMPTS, Record
@@ -37,7 +36,7 @@ class Part(NamedTuple):
     """A row's class, or one field of its JSON."""
 
     name: str
-    key: str  # of its prompt
+    record: Record
     right: bool
     confusion: tuple[str, str] | None  # the answer, and what a reply gave in its place
 
@@ -52,13 +51,13 @@ def standing(
     keys = [record.key for record in questions]
     cheap = _cheap_replies(lineup, copied)
     baselines = {
-        name: _tally(map(lineup.check.passes, questions, replies), keys)
+        name: mean_by_prompt(map(lineup.check.passes, questions, replies), keys)
         for name, (_, replies) in cheap.items()
     }
     best = max(baselines, key=lambda name: estimate(baselines[name])["value"], default=None)
     models: dict[str, Any] = {}
     for name, own in marked.items():
-        tally = _tally((row.right for row in own), keys)
+        tally = _right(own)
         gain = best and judged_difference(baselines[best], tally, FIGURES[metric])
         models[name] = {"right": estimate(tally), "over_baseline": gain}
         models[name]["reading"] = gain and _reading(gain)
@@ -94,8 +93,8 @@ def points(change: float) -> str:
     return f"{100 * change:+z.1f}"
 
 
-def _tally(marks: Iterable[bool | None], keys: Sequence[str]) -> Tally:
-    return by_prompt(mean_of(map(bool, marks)), keys)
+def _right(rows: Sequence[PromptRow | Part]) -> Tally:
+    return mean_by_prompt([bool(row.right) for row in rows], [row.record.key for row in rows])
 
 
 def _cheap_replies(lineup: Lineup, copied: list[str]) -> dict[str, tuple[str, list[str]]]:
@@ -170,7 +169,7 @@ def _diagnosis(
             if reply not in valid:
                 faults[place] = faults[place] or "not a label"
             confusion = None if row.right or faults[place] else (answer, reply)
-            parts.append(Part(answer, record.key, bool(row.right), confusion))
+            parts.append(Part(answer, record, bool(row.right), confusion))
         return "classes", parts, faults
     return None, [], faults
 
@@ -204,7 +203,7 @@ def _field_parts(given: dict[str, str] | None, record: Record) -> Iterator[Part]
         answer, reply = wanted.get(name, _ABSENT), said.get(name, _ABSENT)
         is_confused = answer != reply and given is not None
         confusion = (f"{name}: {answer}", reply) if is_confused else None
-        yield Part(name, record.key, answer == reply, confusion)
+        yield Part(name, record, answer == reply, confusion)
 
 
 def _weakest_first(parts: list[Part]) -> list[dict[str, Any]]:
@@ -216,7 +215,7 @@ def _weakest_first(parts: list[Part]) -> list[dict[str, Any]]:
             "name": name,
             "rows": len(group),
             "right": sum(part.right for part in group),
-            "share": estimate(_tally((p.right for p in group), [p.key for p in group])),
+            "share": estimate(_right(group)),
         }
         for name, group in groups.items()
     ]
@@ -249,8 +248,7 @@ def hand_over(rows: Sequence[PromptRow]) -> dict[str, Any]:
                 chosen = curve[-1]
 
     if chosen:
-        own = [row for row in rows if row.greedy.confidence >= chosen["threshold"]]
-        sure = estimate(_tally((row.right for row in own), [row.record.key for row in own]))
+        sure = estimate(_right([r for r in rows if r.greedy.confidence >= chosen["threshold"]]))
         advice = (
             f"For {goal:.0%} right, hand over replies whose confidence is below "
             f"{chosen['threshold']}. That keeps {chosen['kept']:.0%} of the rows, of which "

@@ -4,7 +4,7 @@ from typing import Any
 
 from support.evaluation.lineup import Lineup
 from support.evaluation.metrics import FIGURES, estimates_by_metric, figure_named, written
-from support.evaluation.text_metrics import rouge_l
+from support.evaluation.text_metrics import ENDS_WITH_EXAMPLE, rouge_l
 
 _CLEAR = ("better", "worse", "changed")
 _UNCLEAR = ("no clear change", "too few rows to tell", "not comparable")
@@ -31,18 +31,25 @@ def leading_metrics(lineup: Lineup, models: dict[str, Any]) -> list[str]:
     ]
     added = [name for name in FIGURES if name not in _NEED_A_REASON]
     places, usual = _FOR_ANSWERS if lineup.has_right_answers else _FOR_PROSE
-    names = [*rewarded, *lineup.asked_for, *common, *added]
+    names = [*rewarded, *_asked_for(lineup), *common, *added]
     names += usual[: max(places - len(rewarded), 1)]
     return [name for name in dict.fromkeys(names) if name in measured]
 
 
 def _rewarded(lineup: Lineup) -> list[str]:
-    reward, check = lineup.reward, lineup.check
+    reward, check, samples = lineup.reward, lineup.check, lineup.settings.samples
     names = [check.metric] if check else []
-    names += [f"pass@{k}" for k in sorted({1, lineup.samples}) if lineup.samples]
+    names += [f"pass@{k}" for k in sorted({1, samples})] if samples else []
     if reward and not (check and "reward" in check.judges):  # or it would say the same again
         names += ["reward", *reward.parts]
     return names
+
+
+def _asked_for(lineup: Lineup) -> list[str]:
+    """An aligned run that had no reward learned from a file of pairs, so ranking was its job."""
+    settings, run = lineup.settings, lineup.aligned and lineup.aligned.run
+    ranks = settings.pairs or (run and not run.settings.get("reward"))
+    return ["habit"] * (settings.habit != ENDS_WITH_EXAMPLE) + ["preference_accuracy"] * bool(ranks)
 
 
 def verdict(
@@ -59,30 +66,20 @@ def verdict(
     # nothing about a stage that came before them.
     left_out = {*before["by_definition"], *after["by_definition"]}
     left_out |= {"chosen_perplexity"} if after["by_definition"] else set()
-    found = [
-        (name, figure_named(name).title, before["figures"][name], change["reading"])
+    rows = {
+        name: _row(name, change["reading"], before["figures"][name], after["figures"][name])
         for name, change in changes["figures"].items()
         if name not in left_out
-    ]
-    if (
-        before["by_definition"]
-        and pairs
-        and pairs["beyond_length"]
-        and pairs["model"] == changes["to"]
-    ):
-        title = f'Preference accuracy, against "{pairs["length_rule"]}"'
-        reading = pairs["beyond_length"]["reading"]
-        found.append(("preference_accuracy", title, pairs["length_baseline"], reading))
-
-    rows = {
-        name: {
-            "reading": reading if reading in _CLEAR + _UNCLEAR else _UNCLEAR[0],
-            "metric": title,
-            "before": written(earlier["value"], figure_named(name).style),
-            "after": written(after["figures"][name]["value"], figure_named(name).style),
-        }
-        for name, title, earlier, reading in found
     }
+    beyond = pairs and pairs["model"] == changes["to"] and pairs["beyond_length"]
+    if pairs and beyond and before["by_definition"]:
+        name, baseline = "preference_accuracy", pairs["length_baseline"]
+        rule = f'"{pairs["length_rule"]}"'
+        rows[name] = _row(name, beyond["reading"], baseline, after["figures"][name], rule)
+    for row in rows.values():
+        if row["reading"] not in _CLEAR + _UNCLEAR:
+            row["reading"] = "no clear change"
+
     shown = [rows.pop(name) for name in leading if name in rows]
     table = _unbeaten(changes["to"], standing)
     table += [row for reading in _CLEAR for row in shown if row["reading"] == reading]
@@ -115,14 +112,18 @@ def _unbeaten(label: str, standing: dict[str, Any] | None) -> list[dict[str, str
     model, baseline = standing["models"][label], standing["baselines"][standing["best_baseline"]]
     if model["reading"] == "better":
         return []
-    figure = FIGURES[standing["metric"]]
-    row = {
-        "reading": model["reading"],
-        "metric": f"{figure.title}, against {baseline['title']}",
-        "before": written(baseline["right"]["value"], figure.style),
-        "after": written(model["right"]["value"], figure.style),
+    old, new = baseline["right"], model["right"]
+    return [_row(standing["metric"], model["reading"], old, new, against=baseline["title"])]
+
+
+def _row(name: str, reading: str, old: Any, new: Any, against: str = "") -> dict[str, str]:
+    title, style = figure_named(name)[:2]
+    return {
+        "reading": reading,
+        "metric": f"{title}, against {against}" if against else title,
+        "before": written(old["value"], style),
+        "after": written(new["value"], style),
     }
-    return [row]
 
 
 def extremes(changes: dict[str, Any], replies: list[dict[str, Any]]) -> dict[str, list[int]]:
@@ -134,16 +135,14 @@ def extremes(changes: dict[str, Any], replies: list[dict[str, Any]]) -> dict[str
             continue
         if new["right"] is not None:
             flips[place] = new["right"] - old["right"]
-        before, after = _merits(old, row), _merits(new, row)
         # Wording breaks ties between rows, but makes no gain of an equal score.
-        if new["reward"] is None or before[0] != after[0]:
-            gains[place] = tuple(b - a for a, b in zip(before, after, strict=True))
+        elif new["reward"] is None or new["reward"] != old["reward"]:
+            both = zip(_merits(old, row), _merits(new, row), strict=True)
+            gains[place] = tuple(after - before for before, after in both)
     fixed, broke = ([place for place in flips if flips[place] == way] for way in (1, -1))
-    gained, lost = fixed, broke
-    if not flips:  # nothing tells right from wrong
-        ranked = sorted(gains, key=gains.__getitem__)
-        gained = [place for place in reversed(ranked) if gains[place] > (0, 0, 0)]
-        lost = [place for place in ranked if gains[place] < (0, 0, 0)]
+    ranked = sorted(gains, key=gains.__getitem__)  # none, if replies are right or wrong
+    gained = fixed or [place for place in reversed(ranked) if gains[place] > (0, 0, 0)]
+    lost = broke or [place for place in ranked if gains[place] < (0, 0, 0)]
     return {"gained": gained[:_EXTREMES], "lost": lost[:_EXTREMES], "fixed": fixed, "broke": broke}
 
 

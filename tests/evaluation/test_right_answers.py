@@ -15,9 +15,10 @@ from evaluate import evaluate_models
 from rewards import REWARDS
 from sft_train import train_sft
 from support.errors import UserError
-from support.evaluation.lineup import EvaluateSettings, choose_lineup
+from support.evaluation.lineup import choose_lineup
 from support.evaluation.metrics import PromptRow, Reply
 from support.evaluation.report import plot_comparison
+from support.evaluation.settings import EvaluateSettings
 from support.evaluation.standing import hand_over
 from support.rows.records import Record
 
@@ -304,7 +305,7 @@ def test_each_json_field_gets_its_accuracy(scripted):
 def test_the_threshold_is_the_lowest_that_keeps_enough_rows_right_enough(groups, advice):
     marks = [(sure, n < right) for sure, right, wrong in groups for n in range(right + wrong)]
     rows = [
-        PromptRow(Record(f"Q {n}", ""), [], Reply([], "", True, sure), None, False, right=right)
+        PromptRow(Record(f"Q {n}", ""), Reply([], "", True, sure), right=right)
         for n, (sure, right) in enumerate(marks)
     ]
     assert hand_over(rows)["advice"].startswith(advice)

@@ -1,8 +1,10 @@
 """A score is on whole, unseen rows, by the model's own reward, and no surer than its evidence."""
 
+import json
 import math
 import shlex
 import shutil
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -17,16 +19,17 @@ from reward_train import train_reward
 from rewards import REWARDS
 from sft_train import train_sft
 from support.errors import UserError
-from support.evaluation.lineup import EvaluateSettings, choose_lineup
+from support.evaluation.lineup import choose_lineup
 from support.evaluation.metrics import (
     FIGURES,
     Reply,
-    by_prompt,
     difference,
     estimate,
     judged_difference,
+    mean_by_prompt,
     mean_of,
 )
+from support.evaluation.settings import EvaluateSettings
 
 SFT = "checkpoints/sft"
 
@@ -82,7 +85,7 @@ def test_a_share_gets_wilsons_interval(right, rows, low, high):
 
 @pytest.mark.parametrize("right", [0, 3, 10])
 def test_repeats_of_a_prompt_add_no_certainty(right):
-    repeated = by_prompt(share(right, 20) * 5, [str(n) for n in range(20)] * 5)
+    repeated = mean_by_prompt([n < right for n in range(20)] * 5, [str(n) for n in range(20)] * 5)
     assert estimate(repeated) == pytest.approx(estimate(share(right, 20)))
 
 
@@ -233,16 +236,16 @@ def test_a_reply_that_was_cut_off_never_comes_out_ahead(tiny, monkeypatch, capsy
 
 def test_best_of_n_keeps_a_reply_that_ended(tiny, monkeypatch):
     sft(rows_of(range(20), "~" * 99), tiny, val_fraction=0.3)
-    limits, results = [], {}
+    limits = []
 
-    def sample(model, prompts, stop_ids, sampling, seed):
+    def sample(model, prompts, stop_ids, sampling, seed, unread):
         limits.append(sampling.max_new_tokens)
-        return [[40, stop_ids[0]] if seed else [40] * 9 for _ in prompts]
+        return product(range(len(prompts)), [40, stop_ids[0]] if seed else [40] * 9)
 
-    monkeypatch.setattr(compare_methods, "generate_tokens", sample)
-    monkeypatch.setattr(compare_methods, "_publish", lambda found, *_: results.update(found))
+    monkeypatch.setattr("rollouts.stream_tokens", sample)
     options = {"reward": by_length, "num_samples": 2, "dpo_betas": (), "grpo_betas": ()}
     compare_methods.main(compare_methods.MethodSettings(**options))
+    results = json.loads(Path("reports/methods/results.json").read_text())["models"]
     assert limits == [125, 125]
     assert [(r["reward"]["value"], r["stops"]["value"]) for r in results.values()] == [
         (0.5, 0.5),
