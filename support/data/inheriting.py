@@ -130,13 +130,8 @@ def _fitting(columns: dict[str, Any], keys: set[str]) -> dict[str, Any]:
 
 def _with_columns_of(earlier: dict[str, Any], settings: Settings, source: Source) -> Settings:
     given = {key for name in _COLUMNS for key in _plain(getattr(settings, name) or ())}
-    columns = {
-        name: key
-        for name in _COLUMNS
-        if (key := earlier.get(name))
-        and not getattr(settings, name)
-        and given.isdisjoint(_plain(key))
-    }
+    open_flags = (name for name in _COLUMNS if earlier.get(name) and not getattr(settings, name))
+    columns = {name: earlier[name] for name in open_flags if not given & _plain(earlier[name])}
     keys = first_keys(source, replace(settings, **columns)) if columns else set()
     if settings.chosen_column or not keys.isdisjoint(REJECTED):  # it would hide the pairs
         columns.pop("response_column", None)

@@ -110,9 +110,12 @@ def _read(
     """The inherited settings, the file, and the model with the template that suits both."""
     settings = inherit(asked, parent, model)
     file = read_data_file(settings.data, settings, needs.reply, needs.may_mix)
-    to_teach = () if needs.keep_template and parent else file.records
+    # With no template a prompt is as typed, but the choice of one goes by its tidy turns.
+    tidied = [replace(r, prompt=r.whole_prompt) if r.whole_prompt else r for r in file.records]
+    to_teach = () if needs.keep_template and parent else tidied
     start = open_checkpoint(model, asked.template, to_teach, system)
-    if file.bare_completions and start.template.name != "none":  # other rows called for one
+    is_as_typed = file.bare_completions or any(record.whole_prompt for record in file.records)
+    if is_as_typed and start.template.name != "none":  # other rows called for one
         settings = replace(settings, template=start.template.name)
         file = read_data_file(settings.data, settings, needs.reply, needs.may_mix)
     file.describe(needs.reward_takes)
@@ -149,13 +152,11 @@ def with_defaults(data: Data, given: DataSettings, reward: Any = None) -> Data:
 
     # A run that was told to write longer replies, as to reason before a number, hands that on.
     needed = reply_limit(train + held_out, template, with_calls=bool(data.tools))
-    limits = needed, vars(given).get("max_new_tokens")
-    room = max(
-        filter(None, (*limits, reward and reward.reply_tokens, data.reply_limit)), default=None
-    )
-    usual = {"max_new_tokens": room or USUAL_REPLY} | data.settings.dependent_defaults(
-        train, reward
-    )
+    asked = vars(given).get("max_new_tokens")
+    limits = needed, asked, reward and reward.reply_tokens, data.reply_limit
+    room = max(filter(None, limits), default=None)
+    usual = {"max_new_tokens": room or USUAL_REPLY}
+    usual |= data.settings.dependent_defaults(train, reward)
     resumed = {name: data.defaults[name] for name in unset(given) if name in data.defaults}
     settings = replace(filled_in(data.settings, usual), **resumed)
     data = replace(data, settings=settings, defaults=chosen_defaults(given, settings))

@@ -55,23 +55,19 @@ def show_oddities(records: Sequence[Record], tokenizer: Tokenizer) -> None:
         f"Duplicates: {count(len(records) - len(rows), 'row')} equal to an earlier one, "
         f"{len(records) - len(prompts):,} with an earlier one's prompt."
     )
+
+    def warn_of(lines: list[int], what: str) -> None:
+        if lines:
+            warn(f"in {count(len(lines), 'row')} (first on line {lines[0]}) {what}.")
+
     spaced = [r.line for r in records if r.kind == "reply" and r.reply != r.reply.strip()]
-    if spaced:
-        warn(
-            f"in {count(len(spaced), 'row')} (first on line {spaced[0]}) the reply starts or ends "
-            "with white space, which is learned as it stands."
-        )
+    warn_of(spaced, "the reply starts or ends with white space, which is learned as it stands")
     texts = [(r.line, prompt_text(r.prompt) + r.reply) for r in records]
     if unseen := [(line, found[0]) for line, text in texts if (found := _UNSEEN.search(text))]:
-        warn(
-            f"in {count(len(unseen), 'row')} (first on line {unseen[0][0]}) a character that is "
-            f"hard to see, such as U+{ord(unseen[0][1]):04X}, changes the tokens. It is kept."
-        )
-    if typed := [line for line, text in texts if any(name in text for name in tokenizer.controls)]:
-        warn(
-            f"in {count(len(typed), 'row')} (first on line {typed[0]}) a control token is typed "
-            "out. It stays ordinary text."
-        )
+        what = f"a character that is hard to see, such as U+{ord(unseen[0][1]):04X}"
+        warn_of([line for line, _ in unseen], f"{what}, changes the tokens. It is kept")
+    typed = [line for line, text in texts if any(name in text for name in tokenizer.controls)]
+    warn_of(typed, "a control token is typed out. It stays ordinary text")
 
 
 def export(

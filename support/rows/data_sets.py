@@ -18,7 +18,7 @@ from contextlib import suppress
 from decimal import Decimal
 from functools import partial
 from importlib.util import find_spec
-from itertools import islice
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -42,13 +42,8 @@ _Rows = Iterator[Row | RowError]
 _NO_OPTIONS = ("name", "version", "description", "data_dir", "data_files", "features")
 
 
-def parquet_rows(path: Path) -> Rows:
-    file, batch_size = _open_parquet(path)
-    return enumerate(_batch_rows(file.iter_batches(batch_size)), start=1)
-
-
-def _open_parquet(path: Path) -> tuple[Any, int]:
-    """The file, once it is known to unpack within the limit, and how many rows to take at once."""
+def parquet_rows(path: Path) -> _Rows:
+    """Once the file is known to unpack within the limit."""
     check_data_file(path)
     require(f"Reading {path}", "pyarrow")
     import pyarrow.parquet
@@ -67,7 +62,7 @@ def _open_parquet(path: Path) -> tuple[Any, int]:
             check_size(path, size := size + batch.nbytes)
     except (pyarrow.ArrowException, OSError) as error:
         raise unreadable(path, "Parquet", error) from None
-    return file, batch_size
+    return _batch_rows(file.iter_batches(batch_size))
 
 
 def _batch_rows(batches: Iterable[Any]) -> Iterator[Row | RowError]:
@@ -77,16 +72,14 @@ def _batch_rows(batches: Iterable[Any]) -> Iterator[Row | RowError]:
             is_one = batch.num_rows == 1
             yield from [RowError(files.TOO_LONG)] if is_one else _batch_rows(singles)
             continue
-        kinds = [(field.name, field.type) for field in batch.schema]
-        about = parsed(
-            (batch.schema.metadata or {}).get(b"huggingface", b"").decode(errors="replace")
-        )
-        features = _inner(_inner(about, "info"), "features")
-        for row in zip(*map(_cells, batch.columns), strict=True):
-            plain = {
-                key: _as_json(cell, kind) for (key, kind), cell in zip(kinds, row, strict=True)
-            }
-            yield _with_class_names(held_row(plain), features)
+        about = (batch.schema.metadata or {}).get(b"huggingface", b"").decode(errors="replace")
+        features = _inner(_inner(parsed(about), "info"), "features")
+        columns = {
+            field.name: [_as_json(cell, field.type) for cell in _cells(column)]
+            for field, column in zip(batch.schema, batch.columns, strict=True)
+        }
+        for cells in zip(*columns.values(), strict=True):
+            yield _with_class_names(held_row(dict(zip(columns, cells, strict=True))), features)
 
 
 def _cells(column: Any) -> list[Any]:
@@ -167,7 +160,7 @@ def _was_saved(folder: Path) -> bool:
     return (folder / "dataset_dict.json").is_file() or any(folder.glob("data-*.arrow"))
 
 
-def data_set_rows(name: Path, config: str | None, split: str, read_text: TextReader) -> Rows:
+def data_set_rows(name: Path, config: str | None, split: str, read_text: TextReader) -> _Rows:
     """`split` is in the library's notation, as in train[:100]. From version 4 on, the library runs
     no script."""
     if not name.exists() and not find_spec("datasets"):
@@ -182,45 +175,32 @@ def data_set_rows(name: Path, config: str | None, split: str, read_text: TextRea
         raise UserError(f"Reading {name} needs a newer package. Run: pip install -U datasets")
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity_error()
+    wanted = split or "train"
+    splits = [each.partition("[")[0].strip() for each in wanted.split("+")]
     try:
-        source: _Saved | _Files
-        if _was_saved(name):
-            source = _Saved(name, config, split)
-        else:
-            source = _Files(name, _builder(name, config, split or "train"), config, read_text)
-        yield from enumerate(_chosen_rows(name, source, split or "train"), start=1)
+        saved = _Saved(name, config, split) if _was_saved(name) else None
+        source = saved or _Files(name, config, splits, read_text)
+        instruction = datasets.ReadInstruction.from_spec(wanted)
+        if absent := [each for each in splits if each not in source.splits]:
+            known = excerpt(", ".join(source.splits))
+            raise UserError(f'{name} has no split "{absent[0]}", only {known}. Name one of those.')
+        needs_count = bool(re.search("[-%]", wanted))
+        if needs_count or "[" not in wanted:  # else only the start is read, of a split of any size
+            for size in accumulate(chain.from_iterable(map(source.sizes, splits))):
+                check_size(name, size)
+        lengths = dict.fromkeys(splits, sys.maxsize)
+        if needs_count:
+            lengths = {each: sum(1 for _ in source.rows(each)) for each in splits}
+        for part in instruction.to_absolute(lengths):
+            yield from islice(source.rows(part.splitname), part.from_, part.to)
     except UserError:
         raise
     except Exception as error:  # the library has many kinds, and passes on those of others
         what = "does not load" if name.exists() else "is no file, and does not load from the hub"
         raise UserError(
-            f'The split "{split or "train"}" of {name} {what} ({first_line(error)}). Check the '
+            f'The split "{wanted}" of {name} {what} ({first_line(error)}). Check the '
             "name, and give it as NAME:SPLIT or NAME:CONFIG:SPLIT."
         ) from None
-
-
-def _splits_in(wanted: str) -> list[str]:
-    return [each.partition("[")[0].strip() for each in wanted.split("+")]
-
-
-def _chosen_rows(name: Path, source: "_Saved | _Files", wanted: str) -> _Rows:
-    from datasets import ReadInstruction
-
-    instruction = ReadInstruction.from_spec(wanted)
-    lengths = dict.fromkeys(source.splits, sys.maxsize)
-    splits = _splits_in(wanted)
-    if absent := [split for split in splits if split not in lengths]:
-        others = excerpt(", ".join(lengths))
-        raise UserError(f'{name} has no split "{absent[0]}", only {others}. Name one of those.')
-    needs_count = bool(re.search("[-%]", wanted))
-    if needs_count or "[" not in wanted:  # else only the start is read, of a split of any size
-        size = 0
-        for more in (size for split in splits for size in source.sizes(split)):
-            check_size(name, size := size + more)
-    if needs_count:
-        lengths = {split: sum(1 for _ in source.rows(split)) for split in splits}
-    for part in instruction.to_absolute(lengths):
-        yield from islice(source.rows(part.splitname), part.from_, part.to)
 
 
 class _Saved:
@@ -245,24 +225,20 @@ class _Saved:
         return _batch_rows(self.splits[split].data.to_batches(256))
 
 
-def _location(name: Path) -> str:
-    return (name.resolve() if name.is_dir() else name).as_posix()
-
-
-def _builder(name: Path, config: str | None, wanted: str) -> Any:
+def _builder(name: Path, config: str | None, splits: list[str]) -> Any:
     import datasets
 
+    location = (name.resolve() if name.is_dir() else name).as_posix()
     try:
-        builder = datasets.load_dataset_builder(_location(name), config)
+        builder = datasets.load_dataset_builder(location, config)
         if not builder.config.data_files:  # offline, it offers its copy with guessed types
             raise ConnectionError("the hub cannot be reached")
     except Exception:
-        lists = {split: _list_of_files(name, config, split) for split in _splits_in(wanted)}
+        lists = {split: _list_of_files(name, config, split) for split in splits}
         if name.is_dir() or not all(path.is_file() for path in lists.values()):
             raise
         kept = {split: json.loads(path.read_bytes()) for split, path in lists.items()}
-        paths = {split: each["files"] for split, each in kept.items()}
-        return _local_builder(paths, next(iter(kept.values())))
+        return _local_builder({split: kept[split]["files"] for split in kept}, kept[splits[0]])
     return builder
 
 
@@ -276,11 +252,8 @@ def _list_of_files(name: Path, config: str | None, split: str) -> Path:
 def _how_it_reads(builder: Any) -> dict[str, Any]:
     """The files' format, and what the card says about them, as JSON."""
     usual, features = vars(type(builder.config)()), builder.info.features
-    options = {
-        key: value
-        for key, value in vars(builder.config).items()
-        if key not in _NO_OPTIONS and value != usual.get(key)
-    }
+    given = (item for item in vars(builder.config).items() if item[0] not in _NO_OPTIONS)
+    options = {key: value for key, value in given if value != usual.get(key)}
     return {"kind": builder.name, "options": options, "features": features and features.to_dict()}
 
 
@@ -296,8 +269,9 @@ def _local_builder(paths: dict[str, list[str]], how: dict[str, Any]) -> Any:
 class _Files:
     """The files that a data set's card, or their names, assign to each split."""
 
-    def __init__(self, name: Path, builder: Any, config: str | None, read_text: TextReader) -> None:
-        self._name, self._builder, self._config, self._read_text = name, builder, config, read_text
+    def __init__(self, name: Path, config: str | None, splits: list[str], read: TextReader) -> None:
+        self._name, self._config, self._read_text = name, config, read
+        self._builder = _builder(name, config, splits)
         self.splits = {str(key): urls for key, urls in self._builder.config.data_files.items()}
 
     def sizes(self, split: str) -> Iterable[int]:
@@ -325,7 +299,7 @@ class _Files:
             elif kind == "csv" and _has_own_dialect(config):
                 yield from _rows_in_dialect(path, config)
             elif kind == "parquet":
-                yield from (row for _, row in parquet_rows(path))
+                yield from parquet_rows(path)
             else:
                 rows = self._read_text(path, kind == "csv", getattr(config, "field", None))
                 yield from (row for _, row in rows)

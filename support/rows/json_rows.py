@@ -10,25 +10,13 @@ from contextlib import suppress
 from typing import Any
 
 from support.errors import RowError, UserError
+from support.rows import files
 from support.rows.fields import Numeral
-from support.rows.files import (
-    MAX_NESTING,
-    MAX_ROW_CHARS,
-    MOST_HELD,
-    TOO_DEEP,
-    TOO_LONG,
-    Row,
-    Rows,
-    TextFile,
-    repeated_key,
-)
+from support.rows.files import MAX_ROW_CHARS, TOO_LONG, Row, Rows, TextFile
 from support.rows.names import QUESTION, SPEAKER, TOOLS, TURNS, plain_key, recognised
 
 _SPACE = re.compile(r"\s*")
-
-
-class _TooLongError(ValueError):
-    pass
+_NO_OBJECT = 'the row is not a JSON object. Write it as {"key": "value", ...}'
 
 
 class _Faulty(dict[str, Any]):
@@ -39,7 +27,7 @@ def _object(items: list[tuple[str, Any]]) -> Row:
     found = dict(items)
     if len(found) < len(items):
         found = _Faulty(found)
-        found.fault = repeated_key([key for key, _ in items])
+        found.fault = files.repeated_key([key for key, _ in items])
     return found
 
 
@@ -61,30 +49,25 @@ def parsed(text: str) -> Any:
 def held_row(value: Any) -> Row | RowError:
     """A row that did not come with a text of its own to measure."""
     row = _checked(value)
-    if isinstance(row, dict) and len(json.dumps(row, ensure_ascii=False)) > MAX_ROW_CHARS:
-        return RowError(TOO_LONG)
-    return row
+    is_long = isinstance(row, dict) and len(json.dumps(row, ensure_ascii=False)) > MAX_ROW_CHARS
+    return RowError(TOO_LONG) if is_long else row
 
 
 def _checked(value: Any) -> Row | RowError:
     level = [value]
-    for _ in range(MAX_NESTING + 1):
+    for _ in range(files.MAX_NESTING + 1):
         if not (nests := [item for item in level if isinstance(item, (dict, list))]):
-            break
+            return value if isinstance(value, dict) else RowError(_NO_OBJECT)
         level = []
         for nest in nests:
             if isinstance(nest, _Faulty):
                 return nest.fault
             level += nest.values() if isinstance(nest, dict) else nest
-    else:
-        return RowError(TOO_DEEP)
-    if not isinstance(value, dict):
-        return RowError('the row is not a JSON object. Write it as {"key": "value", ...}')
-    return value
+    return RowError(files.TOO_DEEP)
 
 
 class _Cursor:
-    """A place in a JSON text, of which only the next stretch is held."""
+    """A place in a JSON text, of which only the next stretch is held. A fault names its line."""
 
     def __init__(self, pieces: Iterator[str]) -> None:
         self._pieces, self._text, self._position, self._is_whole = pieces, "", 0, False
@@ -111,29 +94,32 @@ class _Cursor:
                 return self._text[self._position : self._position + 1]
             self._read_on()
 
+    def _broken(self, error: ValueError | RecursionError) -> RowError:
+        line = self.line + self._text.count("\n", self._position, getattr(error, "pos", 0))
+        return RowError(f"line {line}: {_fault(error)}")
+
     def take(self, *expected: str) -> str:
         if (found := self.next_character()) not in expected:
-            wanted = " or ".join(map(repr, expected))
-            raise json.JSONDecodeError(f"Expecting {wanted}", self._text, self._position)
+            wanted = "Expecting " + " or ".join(map(repr, expected))
+            raise self._broken(json.JSONDecodeError(wanted, self._text, self._position))
         self._position += 1
         return found
 
     def peek(self, skip: int = 0) -> tuple[Any, int]:
         """The value that starts `skip` characters on, and its length."""
         self.next_character()
-        for ahead in (MAX_ROW_CHARS, MOST_HELD):
+        for ahead in (MAX_ROW_CHARS, files.MOST_HELD):
             while len(self._text) - self._position <= ahead and not self._is_whole:
                 self._read_on()
             space = _SPACE.match(self._text, self._position + skip)
             try:
                 value, end = _DECODER.raw_decode(self._text, space.end() if space else 0)
-            except json.JSONDecodeError as error:
-                is_cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 20
-                if self._is_whole or not is_cut:
-                    raise
-            else:
                 return value, end - self._position
-        raise _TooLongError
+            except (ValueError, RecursionError) as error:
+                is_near_end = getattr(error, "pos", 0) > len(self._text) - 20
+                if self._is_whole or not (is_near_end or str(error).startswith("Unterminated")):
+                    raise self._broken(error) from None
+        raise RowError(f"line {self.line}: {TOO_LONG}")
 
     def value(self) -> tuple[int, Any, int]:
         """The line that the next value starts on, the value, and its length."""
@@ -145,15 +131,10 @@ class _Cursor:
     def items(self) -> Iterator[tuple[int, Any, int]]:
         """Each value of the array that comes next."""
         self.take("[")
-        if self.next_character() == "]":
-            self.take("]")
-            return
-        yield self.value()
-        while self.take(",", "]") == ",":
+        mark = self.take("]") if self.next_character() == "]" else ","
+        while mark == ",":
             yield self.value()
-
-    def line_of(self, error: Exception) -> int:
-        return self.line + self._text.count("\n", self._position, getattr(error, "pos", 0))
+            mark = self.take(",", "]")
 
 
 def _only_object(cursor: _Cursor) -> Row | None:
@@ -166,7 +147,7 @@ def _only_object(cursor: _Cursor) -> Row | None:
         if not isinstance(key, str):
             return None
         if cursor.next_character() == "[":
-            with suppress(json.JSONDecodeError):  # an empty list has no first item
+            with suppress(RowError):  # an empty list has no first item
                 value = [cursor.peek(skip=1)[0]]
         is_rows = _holds_rows(plain_key(key), value)
         value = [item for _, item, _ in cursor.items()] if is_rows else cursor.value()[1]
@@ -176,13 +157,10 @@ def _only_object(cursor: _Cursor) -> Row | None:
 
 def wrapper(text: TextFile, named: Collection[str]) -> tuple[dict[str, list[Any]], Row] | None:
     """If the text is one object around lists of rows: those lists, and its other keys."""
-    try:
+    whole = None
+    with suppress(RowError):  # it is then read as rows, which names the fault
         whole = _only_object(_Cursor(text.ahead())) if re.match(r"\s*\{", text.start) else None
-    except UserError:
-        raise
-    except (ValueError, RecursionError):  # it is then read as rows, which names the fault
-        return None
-    if whole is None:
+    if whole is None or isinstance(whole, _Faulty):
         return None
     lists = {key: value for key, value in whole.items() if _holds_rows(plain_key(key), value)}
     rest = {key: value for key, value in whole.items() if key not in lists}
@@ -190,7 +168,7 @@ def wrapper(text: TextFile, named: Collection[str]) -> tuple[dict[str, list[Any]
     inner = max((recognised(rows[0], named) for rows in lists.values()), default=0)
     is_a_row = recognised(rest, named) > min(inner, 1)
     is_a_row |= any(plain_key(key) in QUESTION + TURNS for key in rest)
-    return (lists, rest) if lists and not is_a_row and not isinstance(whole, _Faulty) else None
+    return (lists, rest) if lists and not is_a_row else None
 
 
 def _holds_rows(key: str, value: Any) -> bool:
@@ -209,9 +187,7 @@ def json_rows(text: TextFile) -> Rows:
 
 def _fault(error: ValueError | RecursionError) -> str:
     if isinstance(error, RecursionError):
-        return TOO_DEEP
-    if isinstance(error, _TooLongError):
-        return TOO_LONG
+        return files.TOO_DEEP
     if not isinstance(error, json.JSONDecodeError):
         return "a number has too many digits. Put it in quotes"
     before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
@@ -237,14 +213,11 @@ def _line_rows(text: TextFile) -> Rows:
 
 
 def _document_rows(text: TextFile) -> Rows:
-    """Rows of arrays, or indented objects in a row. Broken syntax hides where a row ends, so it
-    stops the reading."""
+    """Rows of arrays, or indented objects one after another."""
     cursor = _Cursor(text.pieces())
     try:
         while first := cursor.next_character():
             for line, value, size in cursor.items() if first == "[" else [cursor.value()]:
                 yield line, RowError(TOO_LONG) if size > MAX_ROW_CHARS else _checked(value)
-    except UserError:
-        raise
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{text.path}, line {cursor.line_of(error)}: {_fault(error)}.") from None
+    except RowError as fault:
+        raise UserError(f"{text.path}, {fault}.") from None

@@ -1,48 +1,27 @@
 """Recognises a row's layout from its keys, and turns the row into records."""
 
 import re
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from itertools import compress, cycle
 from typing import Any
 
 from support.errors import RowError
+from support.rows import names
 from support.rows.fields import as_json, as_reply, as_text, is_blank, is_plain_text, readable
 from support.rows.files import Row, with_plain_keys
 from support.rows.json_rows import parsed
+from support.rows.markers import check_markers, is_transcript, transcript_turns, without_typed_ends
 from support.rows.meanings import Leftovers, may_be_class, truth
-from support.rows.names import (
-    ANSWER,
-    CHOSEN,
-    CONTEXT,
-    QUESTION,
-    REASONING,
-    REJECTED,
-    REPLY,
-    SYSTEM,
-    TOOLS,
-    TURNS,
-    side_named,
-    spellings,
-)
+from support.rows.names import ANSWER, QUESTION, REPLY, SYSTEM, TURNS, side_named, spellings
 from support.rows.pair_files import joined, may_be_chance, part_texts
 from support.rows.records import IGNORE, Prompt, Record, Turn, as_asked, ask
 from support.rows.tools import calls_in, tool_definitions, tool_names
-from support.rows.turns import (
-    as_turns,
-    check_markers,
-    is_transcript,
-    looks_like_turns,
-    system_text,
-    transcript_turns,
-    unpacked,
-    with_tools_once,
-    without_typed_ends,
-)
+from support.rows.turns import as_turns, looks_like_turns, system_text, unpacked, with_tools_once
+from support.settings import DataSettings
 
 _FORMATTED = re.compile(r"### Instruction:\n(.*)\n\n### Response:\n", re.DOTALL)
 _ANSWER = REPLY + spellings("reward_model")  # where no reply is needed
-_PREAMBLE = frozenset((*SYSTEM, *TOOLS, "context", "history", "instructions", "function"))
+_PREAMBLE = frozenset((*SYSTEM, *names.TOOLS, "context", "history", "instructions", "function"))
 _REPLY_LIKE = re.compile("response|answer|output|completion|reply")
 NO_PROMPT = (
     'the pair has no prompt. Add a "prompt". If the words that both sides open with are the '
@@ -56,20 +35,13 @@ _LEARNED = re.compile(
     "(tokens?)?(masks?|weights?)|(token)?weights"
 )
 _PROMPT_LENGTH = re.compile("(prompt|source|context)(ids)?(len|length)|numprompttokens")
+_NO_FLAGS = DataSettings()
 
 
-@dataclass(frozen=True)
-class Columns:
-    """Fields named by the user, as plain keys. They win over every recognised name."""
-
-    prompt: tuple[str, ...] = ()  # their texts are joined in this order
-    response: str | None = None
-    chosen: str | None = None
-    rejected: str | None = None
-
-    @cached_property
-    def names(self) -> tuple[str, ...]:
-        return (*self.prompt, *filter(None, (self.response, self.chosen, self.rejected)))
+def named_columns(flags: DataSettings) -> tuple[str, ...]:
+    """They win over every recognised name."""
+    others = flags.response_column, flags.chosen_column, flags.rejected_column
+    return (*flags.prompt_column, *filter(None, others))
 
 
 class UnknownLayoutError(RowError):
@@ -79,24 +51,14 @@ class UnknownLayoutError(RowError):
 class RowReader:
     """Reads one row. `used` collects the keys that were read, and `rest` has the others."""
 
-    def __init__(
-        self,
-        row: Row,
-        columns: Columns,
-        needs_reply: bool = True,
-        ignored: Collection[str] = (),
-        is_raw: bool = False,
-        answer_list: str | None = None,
-    ) -> None:
-        """With `is_raw`, a lone "prompt" is taken as it stands, like one beside a completion."""
-        self._is_raw, self._answer_list = is_raw, answer_list
-        self.rest = Leftovers(ignored)
-        self.row = self._whole = self.rest.without_ignored(row)
-        self.columns, self._needs_reply = columns, needs_reply
-        self._claimed, self._named_prompt = columns.names, next(iter(columns.prompt), None)
-        self._reads_reply = True
+    def __init__(self, row: Row, flags: DataSettings, needs_reply: bool) -> None:
+        """Any names in `flags` are plain keys."""
+        self.given, self.rest = row, Leftovers(flags.ignore_keys)
+        self.row = self._whole = self.rest.fields_of(row)
+        self._flags, self._needs_reply, self._reads_reply = flags, needs_reply, True
+        self._claimed, self.is_raw = named_columns(flags), flags.template == "none"
+        self._typed: tuple[Turn, ...] = ()  # a "prompt" before it was tidied
         self.used: list[str] = []
-        self.dropped_turns = False
         self.is_completion = False  # a prompt that gets a template only on a chat model
         self.templated: tuple[Turn, ...] = ()  # that prompt as turns, for when it does get one
         self.lacks_instruction = False
@@ -110,7 +72,8 @@ class RowReader:
         self.answer_is_reply = False
         self.switched_off = ""  # the key that says not to learn this row
         for name in self._claimed:
-            if name not in row and (needs_reply or name != columns.response):
+            is_there = name in self.row or name in self.rest.unused  # the latter, if it is ignored
+            if not is_there and (needs_reply or name != flags.response_column):
                 raise UnknownLayoutError(f'"{name}" is missing. Fill it in')
 
     def records(self) -> list[Record]:
@@ -138,7 +101,7 @@ class RowReader:
             return
         text = as_json(first, name) if is_json else as_text(first, name)
         # A flag may have named the result, of a row whose "answer" is the worked one.
-        if not self.columns.response or len(text) < len(reply):
+        if not self._flags.response_column or len(text) < len(reply):
             self._take(name)
             self.answer, self.other_answers = first if is_json else text, tuple(others)
 
@@ -146,7 +109,7 @@ class RowReader:
         """The field's one answer, or each of those that it lists, as SQuAD's does."""
         if name in spellings("reward_model") and isinstance(value, dict):
             value = with_plain_keys(value).get("ground_truth")
-        are_several = self._answer_list == "several"
+        are_several = self._flags.answer_list == "several"
         is_packed = isinstance(value, str) and (are_several or name == "answers")  # as in a CSV
         items = parsed(value) if is_packed else value
         if name == "answers" and isinstance(items, dict):
@@ -157,7 +120,7 @@ class RowReader:
             return [value if isinstance(value, str) else items]
         is_flat = not any(isinstance(each, list | dict) for each in items)
         if not (are_several or (is_flat and name == "answers")):
-            self.unclear_list = name if items and is_flat and not self._answer_list else ""
+            self.unclear_list = name if items and is_flat and not self._flags.answer_list else ""
             return [value]
         filled = [each for each in items if not is_blank(each)]
         if is_flat:
@@ -171,7 +134,7 @@ class RowReader:
         if records[0].kind == "tokens":
             raise RowError("the row has token ids, not text. Pass the text")
         if records[0].kind == "text":
-            return [records[0].reply if self._is_raw else ask(records[0].reply)]
+            return [records[0].reply if self.is_raw else ask(records[0].reply)]
         return [each.prompt for each in records]
 
     def _read(self) -> list[Record]:
@@ -194,14 +157,14 @@ class RowReader:
         return list(map(with_tools_once, ended))
 
     def _records(self) -> list[Record]:
-        row, columns = self.row, self.columns
-        if not columns.response and (sides := self._sides()):
+        row, flags = self.row, self._flags
+        if not flags.response_column and (sides := self._sides()):
             return [self._pair(sides)]
-        reply = columns.response or self._find(REPLY if self._needs_reply else _ANSWER)
-        if reply == "answer" and not columns.response:
+        reply = flags.response_column or self._find(REPLY if self._needs_reply else _ANSWER)
+        if reply == "answer" and not flags.response_column:
             worked = (key for key in ("completion", "solution") if is_plain_text(row.get(key)))
             reply = self._find(tuple(worked)) or reply
-        if not (columns.prompt or columns.response):
+        if not (flags.prompt_column or flags.response_column):
             if "input_ids" in row:
                 return [_token_record(row, self.used)]
             name = self._find(TURNS)
@@ -211,24 +174,27 @@ class RowReader:
                 return self._instances()
             if "segments" in row and not reply and "text" not in row:
                 return [self._segments()]
-        question = self._named_prompt or self._find(QUESTION)
+        question = self._question(QUESTION)
         if question and reply:
             return [self._single(question, reply)]
         if name := self._other_conversation(question, reply):
             return [self._chat(name, None if name == reply else reply)]
         if name := self._lone_prompt(question, reply):
             return [self._single(name, None)]
-        if columns.response or ("text" in row and not reply and not question):
-            return [self._text(columns.response or "text")]
+        if flags.response_column or ("text" in row and not reply and not question):
+            return [self._text(flags.response_column or "text")]
         missing = "a reply" if question else "a prompt" if reply else "a prompt or a reply"
         raise UnknownLayoutError(f"no key holds {missing}. Use the keys of the other rows")
 
-    def _find(self, names: tuple[str, ...]) -> str | None:
-        """The first of `names` that the row has, unless the user gave it another job."""
-        for name in names:
+    def _find(self, keys: tuple[str, ...]) -> str | None:
+        """The first of `keys` that the row has, unless the user gave it another job."""
+        for name in keys:
             if name in self.row and name not in self._claimed:
                 return name
         return None
+
+    def _question(self, usual: tuple[str, ...]) -> str | None:
+        return self._flags.prompt_column[0] if self._flags.prompt_column else self._find(usual)
 
     def _take(self, name: str) -> Any:
         if name not in self.used:
@@ -243,8 +209,8 @@ class RowReader:
 
     def _other_conversation(self, question: str | None, reply: str | None) -> str | None:
         """The key, whatever its name, that holds the row's turns."""
-        names = self._claimed[:1] or ([question] if question else self.row)
-        for name in names if "text" not in self.row or self._claimed else ():
+        keys = self._claimed[:1] or ([question] if question else self.row)
+        for name in keys if "text" not in self.row or self._claimed else ():
             value = unpacked(self.row.get(name), name)
             if isinstance(value, list) and looks_like_turns(value):
                 return name
@@ -255,67 +221,62 @@ class RowReader:
             return None
         if question:  # replies under a name that we do not know must not pass for none
             may_reply = any(map(_REPLY_LIKE.search, self.row.keys() - {question}))
-            is_sure = self.columns.prompt or not self._reads_reply
+            is_sure = self._flags.prompt_column or not self._reads_reply
             return question if is_sure or not may_reply else None
         [only, *others] = self._whole or ["text"]
         is_a_name = re.fullmatch(r"[^\W_]+(_[^\W_]+){0,2}", only)  # and not a first prompt
         return only if is_a_name and not (others or reply or only == "text") else None
 
-    def _extras(self, names: tuple[str, ...]) -> list[str]:
+    def _extras(self, keys: tuple[str, ...]) -> list[str]:
         """The text of those optional fields that are filled in and have no other job."""
-        found = []
-        for name in names:
-            is_free = name in self.row and name not in self.used and name not in self._claimed
-            if is_free and not is_blank(value := self._take(name)):
-                is_system = name in SYSTEM
-                found.append(
-                    system_text(value, name, self.rest) if is_system else as_text(value, name)
-                )
-        return found
+        free = (name for name in keys if name not in self.used and self._find((name,)))
+        return [
+            system_text(value, name, self.rest) if name in SYSTEM else as_text(value, name)
+            for name in free
+            if not is_blank(value := self._take(name))
+        ]
 
     def _preamble(self, with_context: bool = False) -> tuple[Turn, ...]:
         """Tool definitions, the system prompt, then any earlier exchanges given as `history`."""
         if _PREAMBLE.isdisjoint(self.row):
             return ()
-        names = [name for name in TOOLS if self._find((name,))]
-        turns = [turn for name in names for turn in tool_definitions(self._take(name), name)]
-        names = [*SYSTEM, *["context"] * with_context]
+        offered = [name for name in names.TOOLS if self._find((name,))]
+        turns = [turn for name in offered for turn in tool_definitions(self._take(name), name)]
+        keys = (*SYSTEM, "context") if with_context else SYSTEM
         if any(looks_like_turns(self.row.get(key)) for key in ("input", "output")):
-            names.append("instructions")  # the system prompt in OpenAI's Responses
-        if system := "\n\n".join([*self._extras(tuple(names)), *self._function()]):
-            turns.append(Turn("system", system))
-        if self._find(("history",)) and not is_blank(history := self._take("history")):
-            if looks_like_turns(unpacked(history, "history")):
-                return (*turns, *self._turns("history"))
-            if not isinstance(history, list) or not all(
-                isinstance(exchange, list) and len(exchange) == 2 for exchange in history
-            ):
-                raise RowError('"history" is not a list of [question, reply] lists. Make it one')
-            for question, reply in history:
-                turns.append(Turn("user", as_text(question, "history")))
-                turns.append(Turn("assistant", as_text(reply, "history")))
-        return tuple(turns)
+            keys += ("instructions",)  # the system prompt in OpenAI's Responses
+        system = self._extras(keys)
+        # Gorilla's definitions are shown as text, since its replies call them as Python does.
+        function = self.row["function"] if self._find(("function",)) else None
+        function = parsed(function) if isinstance(function, str) else function
+        if function and isinstance(function, list | dict):
+            self._take("function")
+            system.append(as_json(function, "function"))
+        if text := "\n\n".join(system):
+            turns.append(Turn("system", text))
+        return (*turns, *self._history())
 
-    def _function(self) -> list[str]:
-        """Gorilla's definitions are shown as text, since its replies call them as Python does."""
-        value = self.row.get("function") if self._find(("function",)) else None
-        value = parsed(value) if isinstance(value, str) else value
-        if not (value and isinstance(value, list | dict)):
-            return []
-        self._take("function")
-        return [as_json(value, "function")]
+    def _history(self) -> tuple[Turn, ...]:
+        if not self._find(("history",)) or is_blank(history := self._take("history")):
+            return ()
+        if looks_like_turns(unpacked(history, "history")):
+            return self._turns("history")
+        if not _is_list_of(list, history) or any(len(exchange) != 2 for exchange in history):
+            raise RowError('"history" is not a list of [question, reply] lists. Make it one')
+        texts = (as_text(text, "history") for exchange in history for text in exchange)
+        return tuple(map(Turn, cycle(("user", "assistant")), texts))
 
     def _prompt(self, name: str, verbatim: bool = False) -> Prompt:
         value = unpacked(self._take(name), name)
-        if len(self.columns.prompt) > 1:
-            filled = [key for key in self.columns.prompt if not is_blank(self._take(key))]
+        if len(self._flags.prompt_column) > 1:
+            filled = [key for key in self._flags.prompt_column if not is_blank(self._take(key))]
             value = "\n\n".join(as_asked(as_text(self.row[key], key)) for key in filled)
         if isinstance(value, (list, dict)) and value:
             return self._preamble(with_context=True) + self._turns(name)
-        self.question = "" if self.columns.prompt else name
+        self.question = "" if self._flags.prompt_column else name
         if verbatim:
             text = value if isinstance(value, str) and not value.strip() else as_text(value, name)
-            before, text = self._preamble(), "\n\n".join([text, *self._extras(CONTEXT)])
+            before, text = self._preamble(), "\n\n".join([text, *self._extras(names.CONTEXT)])
             if any(turn.uses_tools for turn in before):  # only a template has a place for them
                 return (*before, Turn("user", text))
             self.templated = before + ask(text)
@@ -325,25 +286,33 @@ class RowReader:
                 return self._prompt("input")  # some Alpaca files put the whole question there
             if name == "input":
                 raise RowError('"input" is empty, and there is no "instruction". Fill one in')
-        self.lacks_instruction = name == "input" and not self.columns.prompt
+        self.lacks_instruction = name == "input" and not self._flags.prompt_column
         text = as_text(value, name)
         if is_transcript(text) and text.rstrip().endswith("\nAssistant:"):
-            return self._preamble(with_context=True) + transcript_turns(text)
-        if formatted := _FORMATTED.fullmatch(text):  # do not wrap it a second time
-            text = formatted[1]
-        # Where a row has an instruction and a question, the question is its input.
-        further = self._extras((*CONTEXT, "question") if name == "instruction" else CONTEXT)
-        return self._preamble() + ask("\n\n".join([as_asked(text), *further]))
+            before, further, asked = self._preamble(with_context=True), [], transcript_turns(text)
+        else:
+            # Where a row has an instruction and a question, the question is its input.
+            keys = (*names.CONTEXT, "question") if name == "instruction" else names.CONTEXT
+            further = self._extras(keys)
+            formatted = _FORMATTED.fullmatch(text)  # do not wrap it a second time
+            asked = ask("\n\n".join([as_asked(formatted[1] if formatted else text), *further]))
+            before = self._preamble()
+        if name == "prompt" and self.is_raw:
+            self._typed = (*before, Turn("user", "\n\n".join([text, *further])))
+        return before + asked
 
     def _single(self, question: str, reply: str | None) -> Record:
-        completes = reply == "completion" or (
-            not reply and (self._is_raw or "completion" in self._whole)
-        )
-        self.is_completion = question == "prompt" and completes and not self.is_verbatim()
-        prompt = self._prompt(question, verbatim=self.is_completion or self.is_verbatim())
+        stands_alone = not reply and (self.is_raw or "completion" in self._whole)
+        completes = question == "prompt" and (reply == "completion" or stands_alone)
+        self.is_completion = completes and not self.is_verbatim()
+        prompt = self._prompt(question, verbatim=completes or self.is_verbatim())
         if not reply and not isinstance(prompt, str):
             return self._conversation(prompt)
-        return self._answered(prompt, reply)
+        record = self._answered(prompt, reply)
+        if self._typed and record.prompt == prompt != self._typed:
+            # With no template the model gets it as typed. The tidy one still decides the split.
+            return replace(record, prompt=self._typed, whole_prompt=prompt)
+        return record
 
     def _answered(self, prompt: Prompt, name: str | None) -> Record:
         if not (name and self._reads_reply):
@@ -352,7 +321,7 @@ class RowReader:
         if isinstance(value, list | dict) and calls_in(as_json(value, name), tool_names(prompt)):
             value = as_json(value, name)
         self.answer_is_reply = name in ANSWER
-        is_answer = name in (*ANSWER, "answers", self.columns.response)
+        is_answer = name in (*ANSWER, "answers", self._flags.response_column)
         if is_answer and not looks_like_turns(value):
             value, *others = self._right_answers(value, name)
             self.other_answers = tuple(others)
@@ -370,12 +339,12 @@ class RowReader:
             muted = tuple(turn._replace(muted=turn.role == "assistant") for turn in context)
             return self._conversation(muted + turns)
         text = as_reply(value, name)
-        if (reasoning := self._find(REASONING)) and "reasoning" not in self.rest.ignored:
+        reasoning = self._find(names.REASONING)
+        if reasoning and "reasoning" not in self.rest.ignored and not isinstance(prompt, str):
             thought = self.row[reasoning]
-            if isinstance(thought, str) and truth(thought) is None and not isinstance(prompt, str):
-                text = Turn(
-                    "assistant", text, False, "".join(self._extras((reasoning,)))
-                ).as_reply()
+            if isinstance(thought, str) and truth(thought) is None:
+                thought = "".join(self._extras((reasoning,)))
+                text = Turn("assistant", text, reasoning=thought).as_reply()
         return Record(prompt, text)
 
     def _chat(self, name: str, reply: str | None) -> Record:
@@ -387,30 +356,27 @@ class RowReader:
     def _conversation(self, turns: tuple[Turn, ...]) -> Record:
         if not self._needs_reply and turns and turns[-1].role in ("user", "tool"):
             return Record(turns, "")
-        replies = [
-            place
-            for place, turn in enumerate(turns)
-            if turn.role == "assistant" and not (turn.muted and self._reads_reply)
-        ]
+        replies = [place for place, turn in enumerate(turns) if turn.role == "assistant"]
         if not replies:
-            if any(turn.role == "assistant" for turn in turns):
-                raise RowError("every assistant turn is switched off. Remove the row")
             raise RowError(f'"{self.used[-1]}" has no assistant turn to learn. Add one')
-        self.dropped_turns, last = replies[-1] < len(turns) - 1, turns[replies[-1]]
-        return Record(turns[: replies[-1]], last.as_reply(), ends=not last.continues)
+        learned = [place for place in replies if not (turns[place].muted and self._reads_reply)]
+        if not learned:
+            raise RowError("every assistant turn is switched off. Remove the row")
+        last, *dropped = turns[learned[-1] :]
+        if dropped:
+            self.rest.notes.append("turns after the last reply teach nothing and are left out")
+        return Record(turns[: learned[-1]], last.as_reply(), ends=not last.continues)
 
     def _instances(self) -> list[Record]:
         instruction, instances = self._take("instruction"), self._take("instances")
-        if not (instances and isinstance(instances, list)) or not all(
-            isinstance(instance, dict) for instance in instances
-        ):
+        if not (instances and _is_list_of(dict, instances)):
             raise RowError('"instances" is not a list of objects with an "output". Make it one')
         shared = {name: self._take(name) for name in (*SYSTEM, "context") if name in self.row}
         records = []
-        for instance in map(with_plain_keys, instances):
-            instance = self.rest.without_ignored(instance, "instances.")
+        for given in instances:
+            instance = self.rest.fields_of(given, "instances.")
             row = {**shared, **instance, "instruction": instruction}
-            reader = RowReader(row, Columns(), self._needs_reply)
+            reader = RowReader(row, _NO_FLAGS, self._needs_reply)
             reader.rest = self.rest
             records.append(reader._single("instruction", "output"))
             if not all(self.rest.switches(instance, reader.used, "instances.").values()):
@@ -428,53 +394,47 @@ class RowReader:
 
     def _text(self, name: str) -> Record:
         text = as_reply(self._take(name), name)
-        self.question = "" if self.columns.response else name
+        self.question = "" if self._flags.response_column else name
         before = "".join(extra + "\n\n" for extra in self._extras((*SYSTEM, "context")))
         return Record("", before + text, kind="text")
 
     def _sides(self) -> tuple[str, str] | None:
         """The keys of the chosen and the rejected side, if the row is a pair."""
-        row, columns = self.row, self.columns
-        if not (columns.chosen or columns.rejected or any(map(side_named, row))):
+        row, named = self.row, self._flags.chosen_column
+        chosen, rejected = named, self._flags.rejected_column
+        if not (chosen or rejected or any(map(side_named, row))):
             return None
-        chosen, rejected = (
-            given or self._find((*usual, *(key for key in row if side_named(key) == side)))
-            for side, given, usual in (
-                ("chosen", columns.chosen, CHOSEN),
-                ("rejected", columns.rejected, REJECTED),
-            )
-        )
+        better, worse = ([key for key in row if side_named(key) == side] for side in names.SIDES)
+        chosen = chosen or self._find((*names.CHOSEN, *better))
+        rejected = rejected or self._find((*names.REJECTED, *worse))
         if chosen and rejected:
             return chosen, rejected
         own = self._find(REPLY + TURNS)  # the row's own reply is then the chosen side
         name = chosen or rejected or ""
-        is_a_verdict = (
-            name in ("chosen", "preferred", "rejected") and truth(row.get(name)) is not None
-        )
-        if not columns.chosen and own and (is_blank(row.get(name)) or is_a_verdict):
+        value = row.get(name)
+        is_verdict = name in ("chosen", "preferred", "rejected") and truth(value) is not None
+        if not named and own and (is_blank(value) or is_verdict):
             return None
         if rejected:
             return own or "chosen", rejected
-        return (chosen, "rejected") if chosen and (columns.chosen or chosen in CHOSEN) else None
+        return (chosen, "rejected") if chosen and (named or chosen in names.CHOSEN) else None
 
-    def _pair(self, names: tuple[str, str]) -> Record:
-        values = [unpacked(self.row.get(name), name) for name in names]
+    def _pair(self, keys: tuple[str, str]) -> Record:
+        values = [unpacked(self.row.get(name), name) for name in keys]
         transcripts = all(is_transcript(value) for value in values)
-        others = tuple(name for name in TURNS + QUESTION if name not in names)
-        given = self._named_prompt or self._find(others)
+        given = self._question(tuple(name for name in TURNS + QUESTION if name not in keys))
         if transcripts or (not given and all(isinstance(value, str) for value in values)):
-            return self._pair_of_texts(names, transcripts)
+            return self._pair_of_texts(keys, transcripts)
 
         prompt: Prompt = ()
         self.states_prompt = True
-        (earlier, chosen), (other, rejected) = (self._side(name) for name in names)
+        (earlier, chosen), (other, rejected) = (self._side(name) for name in keys)
         restated = any(turn.role == "user" for turn in earlier)  # the sides are whole conversations
         if given and not (restated and isinstance(unpacked(self.row.get(given), given), str)):
             prompt = self._prompt(given, self.is_verbatim())
         if earlier != other and (other or not restated):
-            raise RowError(
-                f'"{names[0]}" and "{names[1]}" differ before their last turn. Give both one prompt'
-            )
+            sides = f'"{keys[0]}" and "{keys[1]}"'
+            raise RowError(f"{sides} differ before their last turn. Give both one prompt")
         if not isinstance(prompt, str):
             prompt = joined(prompt or self._preamble(with_context=True), earlier, chosen)
         if not prompt and not given:
@@ -487,8 +447,8 @@ class RowReader:
                 self._take(name)  # the ids say the same: a side that was cut off has no end token
         return record
 
-    def _pair_of_texts(self, names: tuple[str, str], transcripts: bool) -> Record:
-        texts = [as_reply(self._take(name), name) for name in names]
+    def _pair_of_texts(self, keys: tuple[str, str], transcripts: bool) -> Record:
+        texts = [as_reply(self._take(name), name) for name in keys]
         check_markers(Record("", texts[0]), self.is_verbatim())
         prompt, chosen, rejected = part_texts(texts[0], texts[1], transcripts)
         if not isinstance(prompt, str):
@@ -515,18 +475,8 @@ class RowReader:
         return turns[:-1], turns[-1].as_reply()
 
 
-def text_passages(text: str, size: int = 2000) -> Iterator[Record]:
-    """A plain text as consecutive passages, so that some can be held out.
-
-    Each ends with a whole word, which the next one gets as its prompt. That way its first token
-    is learned too.
-    """
-    previous, line = "", 1
-    for found in re.finditer(rf".{{1,{size}}}(?:\s{{0,{size}}}\S{{1,{size}}})?", text, re.DOTALL):
-        passage = found[0]
-        yield Record(previous, passage, kind="text", ends=found.end() == len(text), line=line)
-        previous = (passage[-20:].split() or [passage[-1]])[-1]
-        line += passage.count("\n")
+def _is_list_of(kind: type, value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, kind) for item in value)
 
 
 def _as_ids(value: Any, name: str, ignore_allowed: bool = False) -> list[int]:
@@ -547,17 +497,13 @@ def _token_record(row: Row, used: list[str]) -> Record:
         label not in (IGNORE, token) for token, label in zip(input_ids, labels, strict=True)
     ):
         raise RowError(f'"{name}" must repeat "input_ids", unshifted, or be -100. Make it so')
-
-    def mask(key: str) -> list[bool | None]:
-        used.append(key)
-        found = list(map(truth, row[key])) if isinstance(row[key], list) else []
-        if len(found) != len(input_ids) or None in found:
-            raise RowError(f'"{key}" is not a 0 or a 1 for each of "input_ids". Make it so')
-        return found
-
     for key, value in row.items():
         if _LEARNED.fullmatch(key.replace("_", "")):
-            labels = [label if on else IGNORE for label, on in zip(labels, mask(key), strict=True)]
+            used.append(key)
+            mask = list(map(truth, value)) if isinstance(value, list) else []
+            if len(mask) != len(input_ids) or None in mask:
+                raise RowError(f'"{key}" is not a 0 or a 1 for each of "input_ids". Make it so')
+            labels = [label if on else IGNORE for label, on in zip(labels, mask, strict=True)]
         elif _PROMPT_LENGTH.fullmatch(key.replace("_", "")) and type(value) is int:
             used.append(key)
             labels = [IGNORE if place < value else label for place, label in enumerate(labels)]
@@ -571,10 +517,7 @@ def _token_record(row: Row, used: list[str]) -> Record:
         real = _as_ids(row["attention_mask"], "attention_mask")
         if len(real) != len(input_ids):
             raise RowError('"attention_mask" is not as long as "input_ids". Make it so')
-        input_ids, labels = (
-            [item for item, is_real in zip(each, real, strict=True) if is_real]
-            for each in (input_ids, labels)
-        )
+        input_ids, labels = list(compress(input_ids, real)), list(compress(labels, real))
     if all(label == IGNORE for label in labels[1:]):
         raise RowError('"labels" or a mask leaves no token to learn. Remove the row')
     return Record("", "", kind="tokens", ids=(input_ids, labels))

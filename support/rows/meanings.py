@@ -17,7 +17,7 @@ from typing import Any
 from support.console import excerpt
 from support.errors import RowError, UserError
 from support.rows.fields import is_blank, readable
-from support.rows.files import Row
+from support.rows.files import Row, with_plain_keys
 from support.rows.names import REPLY, is_a_reply
 from support.rows.records import Prompt, Record
 
@@ -78,10 +78,11 @@ def truth(value: Any) -> bool | None:
 
 def _learns(key: str, value: Any) -> bool | None:
     """What a switch or a verdict says, if its value can be read so at all."""
-    word, said = _word(value), truth(value)
-    if _kind(key) != "verdict":
-        return None if said is None else said == (_kind(key) == "on")
-    if key in ("label", "labels") and word in _YES_OR_NO:  # the answer of a yes-no task
+    kind, word, said = _kind(key), _word(value), truth(value)
+    if kind in ("on", "off") and said is not None:
+        return said == (kind == "on")
+    is_an_answer = key in ("label", "labels") and word in _YES_OR_NO  # as of a yes-no task
+    if kind != "verdict" or is_an_answer:
         return None
     return word in _GOOD if word in _GOOD + _BAD else said
 
@@ -104,20 +105,22 @@ def unseen_input(row: Row, keys: Iterable[str]) -> list[str]:
     return [k for k in keys if _kind(k) in ("media", "choices") and not is_blank(row[k])]
 
 
+@dataclass
 class Leftovers:
     """What there is to say about one row: its unused keys, and notes."""
 
-    def __init__(self, ignored: Collection[str] = ()) -> None:
-        self.ignored = ignored  # --ignore-keys
-        self.unused: list[str] = []
-        self.notes: list[str] = []
+    ignored: Collection[str] = ()  # --ignore-keys
+    unused: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
-    def without_ignored(self, fields: Row, within: str = "") -> Row:
+    def fields_of(self, item: Row, within: str = "") -> Row:
+        """By plain key, and without those that are ignored. `within` is their path."""
+        fields = with_plain_keys(item)
         self.unused += [within + key for key in fields if key in self.ignored]
         return {key: value for key, value in fields.items() if key not in self.ignored}
 
     def switches(self, fields: Row, used: Collection[str], within: str = "") -> dict[str, bool]:
-        """The keys that say whether to learn this, and what each says. `within` is their path."""
+        """The keys that say whether to learn this, and what each says."""
         found = {}
         for key, value in fields.items():
             if key in used or value is None:
@@ -127,41 +130,31 @@ class Leftovers:
                 kind = "media"
             if kind and is_blank(value):
                 continue  # an empty cell says nothing
-            if kind and (learns := _obeyed(kind, key, readable(value), within)) is not None:
+            if kind and (problem := _cannot_obey(kind, readable(value), bool(within))):
+                remedy = f"If it makes no difference, pass --ignore-keys {key}"
+                raise RowError(f'"{within}{key}" {problem}. {remedy}')
+            if kind and (learns := _learns(key, value)) is not None:
                 found[key] = learns
             else:
                 self.unused.append(within + key)
         return found
 
 
-def _obeyed(kind: str, key: str, value: Any, within: str) -> bool | None:
-    """Whether to learn, or None if the value shows the key to mean something else."""
+def _cannot_obey(kind: str, value: Any, is_nested: bool) -> str | None:
     word, said = _word(value), truth(value)
-
-    def refusal(problem: str) -> RowError:
-        return RowError(
-            f'"{within}{key}" {problem}. If it makes no difference, pass --ignore-keys {key}'
-        )
-
-    if kind == "media":
-        if said is False or word == "[]":
-            return None
-        raise refusal("holds an image or sound, and the model reads only text. Remove the row")
-    if kind == "tools":
-        if word == "[]" or said is not None:
-            return None
-        raise refusal('is out of place. Give a row "tools", and an assistant turn "tool_calls"')
+    if kind == "media" and said is not False and word != "[]":
+        return "holds an image or sound, and the model reads only text. Remove the row"
+    if kind == "tools" and said is None and word != "[]":
+        return 'is out of place. Give a row "tools", and an assistant turn "tool_calls"'
     if kind == "choices":
-        raise refusal("holds choices, which the model is not shown. Move them into the question")
+        return "holds choices, which the model is not shown. Move them into the question"
     if kind == "mask":
-        raise refusal(f"is a mask, which tools read in opposite ways. {_AS_WEIGHT}")
-    if isinstance(value, list | dict):
-        if kind == "verdict" and not any(isinstance(item, bool) for item in value):
-            return None
-        raise refusal(f"marks stretches of the text. {_AS_WEIGHT}")
-    if kind != "verdict" and said is None and (within or _NUMBER.fullmatch(word)):
-        raise refusal(f"is {excerpt(str(value), 20)}, but text is learned or not. Make it 1 or 0")
-    return _learns(key, value)
+        return f"is a mask, which tools read in opposite ways. {_AS_WEIGHT}"
+    if isinstance(value, list | dict) and (kind != "verdict" or bool in map(type, value)):
+        return f"marks stretches of the text. {_AS_WEIGHT}"
+    if kind in ("on", "off") and said is None and (is_nested or _NUMBER.fullmatch(word)):
+        return f"is {excerpt(str(value), 20)}, but text is learned or not. Make it 1 or 0"
+    return None
 
 
 def _is_running_text(text: str) -> bool:

@@ -23,7 +23,7 @@ TOOLS = spellings("tools functions tool_config")
 SPEAKER = spellings("role from author speaker sender")
 
 _NOUN = "(?:response|output|message|answer|completion|text|conversation|reply|solution|summary)s?"
-_SIDES = {  # the words that name a side alone, and those that do so beside a noun
+SIDES = {  # the words that name a side alone, and those that do so beside a noun
     "chosen": ("chosen|preferred", "accepted|winning|winner|better|good|positive"),
     "rejected": ("reject(?:ed)?|(?:non|dis|un)preferred", "losing|loser|worse|bad|negative"),
 }
@@ -39,7 +39,7 @@ def plain_key(key: str) -> str:
 @lru_cache(maxsize=4096)
 def side_named(key: str) -> str | None:
     """Which side of a pair a plain key holds, if any."""
-    for side, (alone, beside) in _SIDES.items():
+    for side, (alone, beside) in SIDES.items():
         word = f"(?:{alone}|{beside})"
         if re.fullmatch(f"{alone}|{word}{_NOUN}|{_NOUN}{word}", key.replace("_", "")):
             return side

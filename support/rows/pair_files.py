@@ -8,8 +8,8 @@ from typing import Any
 
 from support.errors import RowError, UserError
 from support.rows.fields import as_text
+from support.rows.markers import check_markers, refuse_second_template, transcript_turns
 from support.rows.records import Prompt, Record, Turn, ask, reply_turn
-from support.rows.turns import check_markers, refuse_second_template, transcript_turns
 
 
 def joined(given: tuple[Turn, ...], earlier: tuple[Turn, ...], chosen: str) -> tuple[Turn, ...]:
@@ -95,12 +95,10 @@ def write_pairs(records: Iterable[Record], path: Path, stop_ids: Collection[int]
 
 
 def write_rows(records: Iterable[Record], path: Path) -> None:
-    lines = (json.dumps(_asked(each) | {_reply_key(each): each.reply}) + "\n" for each in records)
-    path.write_text("".join(lines), encoding="utf-8")
-
-
-def _reply_key(record: Record) -> str:
-    return "completion" if isinstance(record.prompt, str) else "response"
+    with path.open("w", encoding="utf-8") as file:
+        for record in records:
+            key = "completion" if isinstance(record.prompt, str) else "response"
+            file.write(json.dumps(_asked(record) | {key: record.reply}) + "\n")
 
 
 def _looks_templated(record: Record) -> bool:

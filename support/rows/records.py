@@ -5,7 +5,7 @@ import json
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 from itertools import pairwise, takewhile
 from pathlib import Path
@@ -101,7 +101,7 @@ class Record:
     key_turns: int = field(default=1, compare=False)  # this many user turns
     key_system: bool = field(default=False, compare=False)  # and perhaps its system prompt
     copies: tuple[str, ...] = field(default=(), compare=False)  # keys that near copies share
-    whole_prompt: Prompt = field(default=(), compare=False)  # if `prompt` is not as it was read
+    whole_prompt: Prompt = field(default=(), compare=False)  # for its keys, if `prompt` differs
     bare_prompt: Prompt = field(default=(), compare=False)  # of a completion that got the template
     bare_reply: str = field(default="", compare=False)  # and what follows that, with any space
     # Its row's plain keys, which many rows share, and then their values. See `columns`.
@@ -129,6 +129,13 @@ class Record:
         messages = [turn.message() for turn in turns if turn.role != "tools"]
         row = dict(zip(names, values, strict=True)) | {"messages": messages}
         return replace(self, cells=(tuple(row), *row.values()))
+
+    def with_each_turn(self, change: Callable[[Turn], Turn]) -> "Record":
+        """Those of the prompt, and the replies."""
+        prompt = self.prompt if isinstance(self.prompt, str) else tuple(map(change, self.prompt))
+        reply = change(reply_turn(self.reply)).as_reply() if self.ends else self.reply
+        rejected = self.rejected and change(reply_turn(self.rejected)).as_reply()
+        return replace(self, prompt=prompt, reply=reply, rejected=rejected)
 
     @property
     def has_reply(self) -> bool:
@@ -207,6 +214,20 @@ class Record:
         return tuple(keys)
 
 
+def text_passages(text: str, size: int = 2000) -> Iterator[Record]:
+    """A plain text as consecutive passages, so that some can be held out.
+
+    Each ends with a whole word, which the next one gets as its prompt. That way its first token
+    is learned too.
+    """
+    previous, line = "", 1
+    for found in re.finditer(rf".{{1,{size}}}(?:\s{{0,{size}}}\S{{1,{size}}})?", text, re.DOTALL):
+        passage = found[0]
+        yield Record(previous, passage, kind="text", ends=found.end() == len(text), line=line)
+        previous = (passage[-20:].split() or [passage[-1]])[-1]
+        line += passage.count("\n")
+
+
 def _hash(text: str) -> str:
     return hashlib.sha256(tidy(text).encode()).hexdigest()[:16]
 
@@ -224,14 +245,8 @@ def _loosely(text: str) -> str:
 def system_and_questions(prompt: Prompt) -> tuple[list[str], list[str]]:
     """The texts of the row's own turns before its first question, and of every question."""
     turns = ask(prompt) if isinstance(prompt, str) else _own_turns(prompt)
-    before: list[str] = []
-    asked: list[str] = []
-    for turn in turns:
-        if turn.role == "user":
-            asked.append(turn.text)
-        elif not asked:
-            before.append(turn.text)
-    return before, asked
+    before = takewhile(lambda turn: turn.role != "user", turns)
+    return [turn.text for turn in before], [turn.text for turn in turns if turn.role == "user"]
 
 
 def worked_turns(prompt: Prompt) -> tuple[Turn, ...]:
@@ -294,7 +309,8 @@ def with_split_keys(records: Sequence[Record]) -> list[Record]:
     one side of the split. But a greeting or a few-shot example that opens many conversations tells
     nothing, and then the key goes on to the first question after it.
     """
-    if any(not isinstance(record.prompt, str) and len(record.prompt) > 1 for record in records):
+    prompts = (record.whole_prompt or record.prompt for record in records)
+    if any(not isinstance(prompt, str) and len(prompt) > 1 for prompt in prompts):
         records = _past_shared_openings(_with_telling_systems(records))
     return _with_copies(records)
 
@@ -305,19 +321,15 @@ def _with_copies(records: Sequence[Record]) -> list[Record]:
     for record in records:
         alike[record.keys[-1]].add(record.key)
     # Chosen by the middle of the hash, since its two ends decide what is held out and drawn.
-    copies = {
-        key: shared
-        for keys in alike.values()
-        if len(keys) > 1 and (shared := tuple(sorted(keys, key=lambda key: key[6:])))
-        for key in keys
-    }
+    groups = (sorted(keys, key=lambda key: key[6:]) for keys in alike.values() if len(keys) > 1)
+    copies = {key: group for group in map(tuple, groups) for key in group}
     return [replace(r, copies=copies[r.key]) if r.key in copies else r for r in records]
 
 
 def _with_telling_systems(records: Sequence[Record]) -> list[Record]:
     """Where system prompts vary more than the questions do, and many stand before one question,
     such as "Sum this up", they are what is asked."""
-    parts = (system_and_questions(record.prompt) for record in records)
+    parts = (system_and_questions(record.whole_prompt or record.prompt) for record in records)
     openings = [("\n\n".join(system), asked[0] if asked else "") for system, asked in parts]
     before = Counter(question for _, question in set(openings))
     if len({system for system, _ in openings}) <= len(before):

@@ -50,12 +50,9 @@ def _is_on_hub(path: Path) -> bool:
     """OWNER/NAME, unless it could be a mistyped path. A name alone could be one of the library's
     own loaders, some of which run code."""
     name = _located(path)[0]
-    return (
-        bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name.as_posix()))
-        and not name.suffix[1:].isalpha()
-        and file_type(name) not in ROW_TYPES
-        and not Path(name.parts[0]).exists()
-    )
+    is_a_file = name.suffix[1:].isalpha() or file_type(name) in ROW_TYPES
+    has_owner = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name.as_posix())
+    return bool(has_owner) and not is_a_file and not Path(name.parts[0]).exists()
 
 
 def is_there(path: Path) -> bool:
@@ -90,7 +87,7 @@ def _parts_of(path: Path, named: Collection[str], notes: list[str]) -> Iterator[
         def read_text(file: Path, table: bool, field: str | None) -> Rows:
             return _open_text(TextFile(file), table, field, named, notes).rows
 
-        yield _stored(path, data_set_rows(name, config, split or "", read_text))
+        yield _stored(path, enumerate(data_set_rows(name, config, split or "", read_text), start=1))
     elif name.is_dir():
         for file in _files_in(name, split, notes):
             yield _open_file(file, None, named, notes)
@@ -168,7 +165,7 @@ def _open_file(path: Path, split: str | None, named: Collection[str], notes: lis
         return _stored(path, book.rows(sheet, named, notes), is_table=True)
     if path.suffix.lower() == ".parquet":
         _refuse_split(path, split)
-        return _stored(path, parquet_rows(path))
+        return _stored(path, enumerate(parquet_rows(path), start=1))
     text = TextFile(path)
     return _open_text(text, is_table(path, text.start), split, named, notes)
 

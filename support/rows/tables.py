@@ -18,24 +18,14 @@ from typing import Any
 
 from support.console import count, excerpt
 from support.errors import RowError, UserError
+from support.rows import files
 from support.rows.fields import Numeral, Unreadable
-from support.rows.files import (
-    MAX_ROW_CHARS,
-    MOST_HELD,
-    TOO_LONG,
-    Rows,
-    TextFile,
-    check_data_file,
-    check_size,
-    file_type,
-    unreadable,
-)
+from support.rows.files import MAX_ROW_CHARS, MOST_HELD, TOO_LONG, Rows, TextFile, check_size
 from support.rows.names import plain_key, recognised
 from support.rows.number_formats import general, shown_number, shown_text
 from support.settings import require
 
 TITLE_LINES = 20  # how far down a header is looked for
-
 
 _Lines = Iterable[tuple[int, list[str]]]
 
@@ -79,11 +69,8 @@ def _under_header(path: Path, lines: _Lines, notes: list[str], separator: str = 
             yield line, RowError(TOO_LONG)
         elif any(cell.strip() for cell in cells[len(header) :]):
             remedy = f"Quote cells that hold {separator!r}" if separator else "Name each column"
-            fault = (
-                f"{len(cells)} cells, but the header has {len(header)}. {remedy}, and delete any "
-                "title above the column names"
-            )
-            yield line, RowError(fault)
+            remedy += ", and delete any title above the column names"
+            yield line, RowError(f"{len(cells)} cells, but the header has {len(header)}. {remedy}")
         else:
             cells += [""] * (0 if separator else len(header) - len(cells))  # a sheet omits them
             yield line, {n: cell for n, cell in zip(header, cells, strict=False) if n.strip()}
@@ -100,7 +87,7 @@ def table_rows(text: TextFile, named: Collection[str], notes: list[str]) -> Rows
     start += _header_at(path, split, named, notes)
     first = text.start.split("\n", start)[-1].lstrip().partition("\n")[0]
     unquoted = re.sub('"[^"]*"', "", first)
-    usual = "\t,;" if file_type(path) in (".tsv", ".txt") else ",;\t"
+    usual = "\t,;" if files.file_type(path) in (".tsv", ".txt") else ",;\t"
     separator = hint[2] if hint else max(usual, key=unquoted.count)
     lines: Iterator[str] = islice(text.lines(), start, None)
     if separator == "\t" and _has_a_row_to_a_line(path, start):
@@ -111,9 +98,8 @@ def table_rows(text: TextFile, named: Collection[str], notes: list[str]) -> Rows
 
 
 def _has_a_row_to_a_line(path: Path, start: int) -> bool:
-    tabs = (line.count("\t") for line in islice(TextFile(path).lines(), start, None) if line)
-    first = next(tabs, 0)
-    return all(each == first for each in tabs)
+    lines = islice(TextFile(path).lines(), start, None)
+    return len({line.count("\t") for line in lines if line}) < 2
 
 
 def _quoted_cell(cell: re.Match[str]) -> str:
@@ -152,7 +138,7 @@ def _reading(path: Path) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # a damaged workbook can raise nearly anything
-        raise unreadable(path, "an Excel workbook", error) from None
+        raise files.unreadable(path, "an Excel workbook", error) from None
 
 
 class Workbook:
@@ -163,7 +149,7 @@ class Workbook:
     """
 
     def __init__(self, path: Path) -> None:
-        check_data_file(path)
+        files.check_data_file(path)
         require(f"Reading {path}", "openpyxl")
         from openpyxl.reader.excel import ExcelReader
 
@@ -196,9 +182,8 @@ class Workbook:
                 self._fill_merged(lines, parser.merged_cells.mergeCell)
         about = (parser.row_dimensions.get(str(line), {}) for line, _ in lines)
         if hidden := sum(each.get("hidden") in ("1", "true") for each in about):
-            notes.append(
-                f"{self.path.name} hides {count(hidden, 'row')}. Hidden rows are read too."
-            )
+            rows = count(hidden, "row")
+            notes.append(f"{self.path.name} hides {rows}. Hidden rows are read too.")
         start = _header_at(self.path, [cells for _, cells in lines[:TITLE_LINES]], named, notes)
         return _under_header(self.path, lines[start:], notes)
 
@@ -225,11 +210,9 @@ class Workbook:
         """A merged cell counts for every row beside it that has a cell of its own."""
         numbers, size = [line for line, _ in lines], 0
         for area in areas:
-            covered = lines[
-                bisect_left(numbers, area.min_row) : bisect_right(numbers, area.max_row)
-            ]
+            top, end = bisect_left(numbers, area.min_row), bisect_right(numbers, area.max_row)
             first, text = area.min_col - 1, ""
-            for line, cells in covered:
+            for line, cells in lines[top:end]:
                 cells += [""] * (area.min_col - len(cells))
                 text = cells[first] if line == area.min_row else text
                 # Some programs keep what the merged cell covers.

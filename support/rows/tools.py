@@ -16,7 +16,6 @@ CALL_ID = spellings("id tool_call_id tool_use_id call_id")
 _ARGUMENTS = spellings("arguments args input parameters")
 _WRAPPERS = spellings("tools function_declarations tool_spec")
 _PART_TYPES = ("text", "image", "image_url", "document", "input_text", "input_image", "input_file")
-
 _ITEM_CALL = ("name", "arguments", "call_id")
 _ITEM_KEYS = ("type", "output", "summary", "content", *_ITEM_CALL)
 
@@ -49,21 +48,18 @@ def _definitions(value: Any, name: str) -> list[Row]:
         elif "name" in fields:
             function = {key: each for key, each in item.items() if key != "type"}
             if schema := function.pop("input_schema", None) or function.pop("inputSchema", None):
-                function["parameters"] = schema["json"] if _only_json(schema) else schema
+                is_wrapped = isinstance(schema, dict) and list(schema) == ["json"]  # by Bedrock
+                function["parameters"] = schema["json"] if is_wrapped else schema
             found.append({"type": "function", "function": function})
         elif name in spellings("tools functions"):  # a tool_config may hold settings alone
             raise RowError(f'"{name}" has a tool with no "name". Add one')
     return found
 
 
-def _only_json(value: Any) -> bool:
-    return isinstance(value, dict) and list(value) == ["json"]
-
-
 def tool_calls(value: Any, name: str, rest: Leftovers, within: str) -> list[Row]:
     calls = []
     for item in _items(value, name):
-        fields = rest.without_ignored(with_plain_keys(item), within)
+        fields = rest.fields_of(item, within)
         if isinstance(fields.get("function"), dict):
             fields |= with_plain_keys(fields.pop("function"))
         if is_blank(fields.get("name")):
@@ -128,37 +124,25 @@ def is_item(value: Any) -> bool:
         return False
     if value["type"] == "reasoning":
         return "summary" in value or "content" in value
-    return value["type"].endswith(("_call", "_call_output")) and bool(
-        {"call_id", "id"} & set(value)
-    )
+    has_id = "call_id" in value or "id" in value
+    return has_id and value["type"].endswith(("_call", "_call_output"))
 
 
-def is_hidden_reasoning(value: Any) -> bool:
-    """It is encrypted, or was not kept."""
-    return is_item(value) and value["type"] == "reasoning" and not _reasoning(value)
-
-
-def _reasoning(item: dict[str, Any]) -> list[Any]:
-    """The reasoning itself where it is given, or else its summary."""
-    parts = item.get("content") or item.get("summary") or []
-    return parts if isinstance(parts, list) else [parts]
-
-
-def as_message(item: Any, name: str) -> Any:
-    """An item as a chat message. Anything else stays as it is."""
-    if not is_item(item):
-        return item
+def as_messages(item: Row, name: str) -> list[Row]:
+    """An item as a chat message, unless it is reasoning that is encrypted or was not kept."""
     others = {key: value for key, value in item.items() if key not in _ITEM_KEYS}
     if item["type"] == "reasoning":
-        texts = (part.get("text") if isinstance(part, dict) else part for part in _reasoning(item))
+        parts = item.get("content") or item.get("summary") or []
+        parts = parts if isinstance(parts, list) else [parts]
+        texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
         reasoning = "\n\n".join(as_text(text, f"{name}, text") for text in texts)
-        return others | {"role": "assistant", "reasoning": reasoning}
+        return [others | {"role": "assistant", "reasoning": reasoning}] if parts else []
     if item["type"] == "function_call":
         call = {key: item.get(key) for key in _ITEM_CALL}
-        return others | {"role": "function_call", "content": call}
+        return [others | {"role": "function_call", "content": call}]
     if item["type"] == "function_call_output":
         about = {"call_id": item.get("call_id"), "content": item.get("output")}
-        return others | {"role": "tool", "id": None} | about
+        return [others | {"role": "tool", "id": None} | about]
     raise RowError(
         f'"{name}" is a {excerpt(item["type"], 40)}, and only calls of functions can be learned. '
         "Remove the row"

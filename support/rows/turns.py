@@ -1,30 +1,20 @@
-"""Reads a conversation into turns, in any tool's spelling, and notices turns typed as text."""
+"""Reads a conversation into turns, in any tool's spelling."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from itertools import chain, groupby
+from itertools import groupby
 from typing import Any
 
 from support.console import excerpt
 from support.errors import RowError
+from support.rows import tools
 from support.rows.fields import as_json, as_text, is_blank, is_plain_text
 from support.rows.files import Row, with_plain_keys
 from support.rows.json_rows import parsed
 from support.rows.meanings import Leftovers
 from support.rows.names import REASONING, SPEAKER, TOOLS, plain_key, spellings
-from support.rows.records import Prompt, Record, Turn, reply_turn
-from support.rows.tools import (
-    CALL_ID,
-    as_message,
-    calls_in,
-    is_hidden_reasoning,
-    is_item,
-    result_text,
-    tool_calls,
-    tool_definitions,
-    tool_names,
-)
+from support.rows.records import Record, Turn
+from support.rows.tools import CALL_ID, is_item, result_text, tool_calls
 
 _CALLS = spellings("tool_calls tool_call function_call function_calls tool_use")
 _RESULTS = spellings("tool_result tool_response function_response")
@@ -44,31 +34,11 @@ _JSON_TURNS = re.compile(
 )
 _THOUGHT = re.compile(r"\s*<think>.*?</think>", re.DOTALL)
 
-# A row is templated if it opens with a marker, and names a speaker. A text that
-# only mentions a marker does not.
-_OPENS = re.compile(
-    r"\s*+(?:<s>\s*+|<bos>\s*+)?"
-    r"(<[|\uff5c][^<>\s]{1,40}>|<start_of_turn>|\[INST\]|<<SYS>>|\[SYSTEM_PROMPT\]|\[gMASK\])"
-    r"((?:system|user)\n)?"
-)
-_HANDS_OVER = re.compile(
-    r"(?:\|>|turn>)\s?(?:assistant|model)\b|<[|\uff5c](?:assistant|chatbot_token|bot)[|\uff5c]>"
-    r"|\[/INST\]",
-    re.IGNORECASE,
-)
-_IN_WORDS = re.compile(r"### ?(?:Response|Assistant|Answer):|ASSISTANT:|\nAssistant:|<bot>:")
-_CUE = re.compile(rf"(?:{_IN_WORDS.pattern}|(?i:{_HANDS_OVER.pattern}))\Z")
-# By name, since a tag such as <|end_of_solution|> is a part of its reply.
-_END = re.compile(
-    r"(</s>|<eos>|<end_of_turn>|<turn\|>|<\uff5cend\u2581of\u2581sentence\uff5c>|<\|(?:end"
-    r"|endoftext|end_of_text|im_end|eo[stm](?:_id)?|end_of_turn(?:_token)?|return)\|>)\Z",
-    re.IGNORECASE,
-)
-
 
 @dataclass(slots=True)
 class _Message:
     role: str
+    name: str  # where it stands, for an error
     muted: bool = False
     pieces: list[tuple[str, bool]] = field(default_factory=list)  # text, and whether it is muted
     reasoning: list[str] = field(default_factory=list)
@@ -78,18 +48,12 @@ class _Message:
 
 def looks_like_turns(value: Any) -> bool:
     items = value if isinstance(value, list) else [value]
-    return bool(items) and all(
-        is_item(item)
-        or (
-            isinstance(item, dict)
-            and len(item) > 1
-            and any(
-                plain_key(k) in SPEAKER and plain_key(str(v)[:40]) in _ROLES
-                for k, v in item.items()
-            )
-        )
-        for item in items
-    )
+    return bool(items) and all(is_item(item) or _has_speaker(item) for item in items)
+
+
+def _has_speaker(item: Any) -> bool:
+    fields = item.items() if isinstance(item, dict) and len(item) > 1 else ()
+    return any(plain_key(k) in SPEAKER and plain_key(str(v)[:40]) in _ROLES for k, v in fields)
 
 
 def unpacked(value: Any, name: str) -> Any:
@@ -108,12 +72,12 @@ def unpacked(value: Any, name: str) -> Any:
 def as_turns(value: Any, name: str, rest: Leftovers | None = None) -> tuple[Turn, ...]:
     """Turns from a list of messages, from one message, or from {"messages": [...]}."""
     rest, value, within = rest or Leftovers(), unpacked(value, name), f"{name}."
-    tools: tuple[Turn, ...] = ()
+    offered: tuple[Turn, ...] = ()
     if isinstance(value, dict) and value:
-        fields = rest.without_ignored(with_plain_keys(value), within)
+        fields = rest.fields_of(value, within)
         value = fields.get("messages", [value])
         if "messages" in fields:
-            tools = sum((tool_definitions(fields.get(key), key) for key in TOOLS), ())
+            offered = sum((tools.tool_definitions(fields.get(key), key) for key in TOOLS), ())
             if not all(rest.switches(fields, ("messages", *TOOLS), within).values()):
                 raise RowError(f'"{name}" is switched off as a whole. Remove the row')
     if isinstance(value, list) and value and all(isinstance(each, list) for each in value):
@@ -123,38 +87,37 @@ def as_turns(value: Any, name: str, rest: Leftovers | None = None) -> tuple[Turn
     if not isinstance(value, list) or not value:
         raise RowError(f'"{name}" is not a list of turns. Give each a "role" and a "content"')
     if all(plain := list(map(_plain_turn, value))) and not rest.ignored:
-        return tools + tuple(filter(None, plain))
+        return offered + tuple(filter(None, plain))
 
-    messages: list[tuple[_Message, str]] = []
-    for number, item in enumerate(chain.from_iterable(map(_apart, value)), 1):
-        place = f"{name}, turn {number}"
-        for message in _read_message(as_message(item, place), place, rest, within):
-            last = messages[-1][0] if messages else _Message("")
-            if _only_reasons(last) and message.role in ("assistant", "call"):
-                if last.muted and not message.muted:
-                    raise RowError(f'"{place}" has its reasoning switched off. Mark the whole turn')
-                message.reasoning[:0] = messages.pop()[0].reasoning
-                last = messages[-1][0] if messages else _Message("")
-            last.continues &= message.role == "assistant"
-            if message.role == "call" and (last.role, last.muted) == ("assistant", message.muted):
-                last.pieces[:0] = message.pieces  # its <think> block
-                last.details.setdefault("tool_calls", []).extend(message.details["tool_calls"])
-                last.reasoning += message.reasoning
-            else:  # some tools give each call a turn of its own, after the text that it goes with
-                message.role = "assistant" if message.role == "call" else message.role
-                messages.append((message, place))
-    for message, _ in messages if "reasoning" in rest.ignored else ():  # in any spelling
+    messages: list[_Message] = []
+    number = 1
+    for given in value:
+        for item in _as_messages(given, f"{name}, turn {number}"):
+            for message in _read_message(item, f"{name}, turn {number}", rest, within):
+                _add(messages, message)
+            number += 1
+    for message in messages if "reasoning" in rest.ignored else ():  # in any spelling
         message.reasoning.clear()
-    return tools + tuple(turn for each in messages for turn in _finished(*each))
+    return offered + tuple(turn for message in messages for turn in _finished(message))
 
 
-def _only_reasons(message: _Message) -> bool:
-    """Some tools give the reasoning a turn of its own, before the text or the call."""
-    return (
-        message.role == "assistant"
-        and bool(message.reasoning)
-        and not (message.pieces or message.details)
-    )
+def _add(messages: list[_Message], new: _Message) -> None:
+    """Some tools give the reasoning, the text and each call of one reply a turn of its own."""
+    last = messages[-1] if messages else _Message("", "")
+    only_reasons = last.reasoning and not (last.pieces or last.details)
+    if only_reasons and new.role in ("assistant", "call"):
+        if last.muted and not new.muted:
+            raise RowError(f'"{new.name}" has its reasoning switched off. Mark the whole turn')
+        new.reasoning[:0] = messages.pop().reasoning
+        last = messages[-1] if messages else _Message("", "")
+    last.continues &= new.role == "assistant"
+    if new.role == "call" and (last.role, last.muted) == ("assistant", new.muted):
+        last.pieces[:0] = new.pieces  # its <think> block
+        last.details.setdefault("tool_calls", []).extend(new.details["tool_calls"])
+        last.reasoning += new.reasoning
+    else:
+        new.role = "assistant" if new.role == "call" else new.role
+        messages.append(new)
 
 
 def _plain_turn(item: Any) -> Turn | None:
@@ -167,16 +130,14 @@ def _plain_turn(item: Any) -> Turn | None:
     return None
 
 
-def _apart(item: Any) -> list[Any]:
-    """An exchange, such as {"human": ..., "assistant": ...}, as its two turns."""
-    if is_hidden_reasoning(item):
-        return []
-    if not isinstance(item, dict) or "role" in item or "from" in item:
-        return [item]
+def _as_messages(item: Any, name: str) -> list[Row]:
+    """An exchange, such as {"human": ..., "assistant": ...}, is two."""
+    if not isinstance(item, dict):
+        raise RowError(f'"{name}" is not an object. Give it a "role" and a "content"')
     said = {_ROLES.get(plain_key(key)): value for key, value in item.items()}
-    if len(item) != 2 or said.keys() != {"user", "assistant"}:
-        return [item]
-    return [{"role": role, "content": said[role]} for role in ("user", "assistant")]
+    if len(item) == 2 and said.keys() == {"user", "assistant"}:
+        return [{"role": role, "content": said[role]} for role in ("user", "assistant")]
+    return tools.as_messages(item, name) if is_item(item) else [item]
 
 
 def system_text(value: Any, name: str, rest: Leftovers) -> str:
@@ -186,7 +147,7 @@ def system_text(value: Any, name: str, rest: Leftovers) -> str:
     fields = with_plain_keys(value) if isinstance(value, dict) else {"content": value}
     fields = {key: each for key, each in fields.items() if key not in SPEAKER}
     message = _read_message(fields | {"role": "system"}, name, rest, f"{name}.")[-1]
-    return "".join(turn.text for turn in _finished(message, name))
+    return "".join(turn.text for turn in _finished(message))
 
 
 def _first(fields: Row, names: tuple[str, ...]) -> str:
@@ -196,11 +157,9 @@ def _first(fields: Row, names: tuple[str, ...]) -> str:
     return ""
 
 
-def _read_message(item: Any, name: str, rest: Leftovers, within: str) -> list[_Message]:
+def _read_message(item: Row, name: str, rest: Leftovers, within: str) -> list[_Message]:
     """The message, behind any tool results that it holds as parts."""
-    if not isinstance(item, dict):
-        raise RowError(f'"{name}" is not an object. Give it a "role" and a "content"')
-    fields = rest.without_ignored(with_plain_keys(item), within)
+    fields = rest.fields_of(item, within)
     who, what = _first(fields, SPEAKER), _first(fields, _CONTENT)
     is_gemini_user = what == "parts" and not who
     speaker = "user" if is_gemini_user else as_text(fields.get(who), f"{name}, role")
@@ -209,8 +168,8 @@ def _read_message(item: Any, name: str, rest: Leftovers, within: str) -> list[_M
             f'"{name}" has the unknown speaker "{excerpt(speaker.strip().lower(), 40)}". '
             "Use system, user, assistant or tool"
         )
-    message, content = _Message(role), fields.get(what)
-    _read_other_keys(message, fields, [who, what], name, rest, within)
+    message, content = _Message(role, name), fields.get(what)
+    _read_other_keys(message, fields, [who, what], rest, within)
 
     results: list[_Message] = []
     if message.role == "call":
@@ -221,11 +180,11 @@ def _read_message(item: Any, name: str, rest: Leftovers, within: str) -> list[_M
         message.details["tool_calls"] = tool_calls(call, name, rest, f"{within}{what}.")
     elif isinstance(content, list) and content and (role != "tool" or _holds_results(content)):
         for part in content:
-            results += _read_part(part, message, name, rest, f"{within}{what}.")
+            results += _read_part(part, message, rest, f"{within}{what}.")
     elif role == "tool":
         text = result_text(content, name)
         *earlier, last = _within_tags("tool_response", text) or [text]  # the template adds those
-        results = [_Message("tool", pieces=[(each, False)]) for each in earlier]
+        results = [_Message("tool", name, pieces=[(each, False)]) for each in earlier]
         message.pieces.append((last, False))
     elif not is_blank(content):
         message.pieces.append((as_text(content, f"{name}, content"), message.muted))
@@ -250,30 +209,10 @@ def _within_tags(tag: str, text: str) -> list[str]:
     return [each.strip() for each in re.findall(tagged, text, re.DOTALL)] if is_tagged else []
 
 
-def with_tools_once(record: Record) -> Record:
-    """The template writes a row's tools, and asks for calls in its own form. So a reply that is
-    only calls is read as calls. But a system prompt that defines the tools does both itself."""
-    if isinstance(record.prompt, str) or not (names := tool_names(record.prompt)):
-        return record
-    system = "".join(turn.text for turn in record.prompt if turn.role == "system")
-    named = re.findall(r"""["']name["']\s*:\s*["']([^"']*)""", system)
-    if names <= set(named) and re.search(r"""<tools>|["']description["']""", system):
-        return replace(record, prompt=tuple(turn for turn in record.prompt if turn.role != "tools"))
-
-    def called(turn: Turn) -> Turn:
-        if turn.role != "assistant" or turn.details or turn.continues:
-            return turn
-        thought, said = _thought_and_call(turn.text)
-        if not (calls := calls_in(said, names)):
-            return turn
-        return turn._replace(text=thought, details=as_json({"tool_calls": calls}, "tool_calls"))
-
-    return _with_each_turn(record, called)
-
-
 def _read_other_keys(
-    message: _Message, fields: Row, used: list[str], name: str, rest: Leftovers, within: str
+    message: _Message, fields: Row, used: list[str], rest: Leftovers, within: str
 ) -> None:
+    name = message.name
     if message.role == "assistant":
         used += [*REASONING, *_CALLS, "prefix", "ipython"]
         if key := next((key for key in REASONING if not is_blank(fields.get(key))), None):
@@ -314,13 +253,10 @@ def _part_type(fields: Row) -> str:
     return _first(fields, (*_CALLS, *_RESULTS, *REASONING))
 
 
-def _read_part(
-    part: Any, message: _Message, name: str, rest: Leftovers, within: str
-) -> list[_Message]:
+def _read_part(part: Any, message: _Message, rest: Leftovers, within: str) -> list[_Message]:
     """Adds the part to `message`. A tool's result is returned instead, as a message of its own."""
-    fields = with_plain_keys(part) if isinstance(part, dict) else {"text": part}
-    fields = rest.without_ignored(fields, within)
-    kind = _part_type(fields)
+    fields = rest.fields_of(part if isinstance(part, dict) else {"text": part}, within)
+    name, kind = message.name, _part_type(fields)
     key = _first(fields, (kind, *_TEXT))
     value, is_reply = fields.get(key), message.role == "assistant"
     if kind in _RESULTS:
@@ -328,7 +264,7 @@ def _read_part(
         key = _first(result, ("response", "output", *_TEXT))
         rest.switches(result, ("type", "name", key, *CALL_ID), within)
         text = result_text(result.get(key), name)
-        return [_Message("tool", pieces=[(text, False)], details=_about_result(result))]
+        return [_Message("tool", name, pieces=[(text, False)], details=_about_result(result))]
     if kind in _CALLS and is_reply:
         calls = tool_calls(value if key else fields, name, rest, within)
         message.details.setdefault("tool_calls", []).extend(calls)
@@ -352,9 +288,9 @@ def _read_part(
     return []
 
 
-def _finished(message: _Message, name: str) -> list[Turn]:
+def _finished(message: _Message) -> list[Turn]:
     """One turn, or several that continue each other if only some of its parts are learned."""
-    role, pieces = message.role, message.pieces
+    role, name, pieces = message.role, message.name, message.pieces
     text = "".join([piece for piece, _ in pieces])
     if role == "system" and is_blank(text):
         return []
@@ -372,83 +308,22 @@ def _finished(message: _Message, name: str) -> list[Turn]:
     return [*turns[:-1], turns[-1]._replace(continues=message.continues)]
 
 
-def is_transcript(value: Any) -> bool:
-    return (
-        isinstance(value, str) and "\nAssistant:" in value and value.lstrip().startswith("Human:")
-    )
+def with_tools_once(record: Record) -> Record:
+    """The template writes a row's tools, and asks for calls in its own form. So a reply that is
+    only calls is read as calls. But a system prompt that defines the tools does both itself."""
+    if isinstance(record.prompt, str) or not (names := tools.tool_names(record.prompt)):
+        return record
+    system = "".join(turn.text for turn in record.prompt if turn.role == "system")
+    named = re.findall(r"""["']name["']\s*:\s*["']([^"']*)""", system)
+    if names <= set(named) and re.search(r"""<tools>|["']description["']""", system):
+        return replace(record, prompt=tuple(turn for turn in record.prompt if turn.role != "tools"))
 
+    def called(turn: Turn) -> Turn:
+        if turn.role != "assistant" or turn.details or turn.continues:
+            return turn
+        thought, said = _thought_and_call(turn.text)
+        if not (calls := tools.calls_in(said, names)):
+            return turn
+        return turn._replace(text=thought, details=as_json({"tool_calls": calls}, "tool_calls"))
 
-def transcript_turns(text: str) -> tuple[Turn, ...]:
-    """The turns of a 'Human: ... Assistant: ...' transcript that ends with a bare 'Assistant:'."""
-    gap = "\n\n" if text.rstrip().endswith("\n\nAssistant:") else "\n\n?"
-    parts = re.split(rf"(?:^\s*|{gap})(Human|Assistant): ?", text)[1:-2]
-    return tuple(
-        Turn(_ROLES[who.lower()], said) for who, said in zip(parts[::2], parts[1::2], strict=True)
-    )
-
-
-def check_markers(record: Record, is_meant: bool) -> str | None:
-    """Refuses a templated row, unless it `is_meant` as plain text. Returns any milder note."""
-    asked, reply = _first_question(record.prompt), record.reply
-    whole = f"{asked}\n{reply}\n{record.rejected}" if record.rejected else f"{asked}\n{reply}"
-    if is_meant or not ("<" in whole or ":" in whole or "[" in whole):  # every marker has one
-        return None
-    opening = _OPENS.match(asked) or _OPENS.match(reply)
-    if opening and (opening[2] or _HANDS_OVER.search(whole)):
-        raise RowError(
-            f"the row is already templated ({opening[1]}), and typed markers would be learned as "
-            'plain text. Give its turns as "messages", without the markers. To learn it as it '
-            'stands, add "verbatim": true'
-        )
-    if record.kind == "text" and (_IN_WORDS.search(reply) or _HANDS_OVER.search(reply)):
-        return (
-            "the text is already templated, so its questions are learned too. To learn the replies "
-            'alone, give the turns as "messages"'
-        )
-    return None
-
-
-def refuse_second_template(prompt: Prompt, is_completion: bool) -> None:
-    """Of a prompt that ends by calling for the reply, as with "### Response:"."""
-    if not isinstance(prompt, str) and (cue := _CUE.search(_first_question(prompt).rstrip()[-40:])):
-        raise RowError(
-            f'the prompt is already templated ("{cue[0].strip()}"), and would get a second '
-            'template. Delete the first, or add "verbatim": true'
-            + ", or pass --template none"
-            * is_completion
-        )
-
-
-def _first_question(prompt: Prompt) -> str:
-    if isinstance(prompt, str):
-        return prompt
-    return next((turn.text for turn in prompt if turn.role == "user"), "")
-
-
-def without_typed_ends(record: Record) -> Record:
-    """An end token that closes a reply stands for its end, and the template adds the real one."""
-    is_plain = len(record.prompt) == 1 and ">" not in record.reply + (record.rejected or "")
-    return record if is_plain else _with_each_turn(record, _turn_ended)
-
-
-def _with_each_turn(record: Record, change: Callable[[Turn], Turn]) -> Record:
-    """Those of the prompt, and the replies."""
-    prompt = record.prompt if isinstance(record.prompt, str) else tuple(map(change, record.prompt))
-    reply = change(reply_turn(record.reply)).as_reply() if record.ends else record.reply
-    rejected = record.rejected and change(reply_turn(record.rejected)).as_reply()
-    return replace(record, prompt=prompt, reply=reply, rejected=rejected)
-
-
-def _turn_ended(turn: Turn) -> Turn:
-    if turn.role != "assistant" or turn.continues or ">" not in turn.text:
-        return turn
-    text = turn.text
-    for _ in range(3):  # the end of a turn may have the end of the text behind it
-        if not (closing := _END.search(text.rstrip()[-40:])):
-            break
-        rest = text.rstrip().removesuffix(closing[1])
-        is_html = closing[1] == "</s>" and rest.count("<s>") > rest.count("</s>")
-        if is_html or not (rest.strip() or turn.details):  # alone, it is the answer
-            break
-        text = rest.rstrip(" ")
-    return turn._replace(text=text)
+    return record.with_each_turn(called)

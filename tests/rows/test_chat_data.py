@@ -348,6 +348,38 @@ def test_a_lone_prompt_is_written_as_the_model_was_trained(tiny, tickets):
     assert (raw, templated[1:]) == ("1 + 1 =\n", ask("1 + 1 ="))
 
 
+@pytest.mark.parametrize("key", ["answer", "ground_truth", "response"])
+@pytest.mark.parametrize(
+    "typed",
+    [
+        " Cafe\u0301 + 1 =\n",
+        "### Instruction:\nAdd.\n\n### Response:\n",
+        "Human: Hi\n\nAssistant: Hello\n\nHuman: Add.\n\nAssistant:",
+    ],
+)
+def test_with_no_template_a_prompt_is_as_typed_and_keeps_its_key(typed, key, gpt2_tokenizer):
+    [usual] = read_rows({"prompt": typed, key: "2"}).records
+    [raw] = read_rows({"prompt": typed, key: "2"}, template="none").records
+    [(_, asked)] = read_prompts("d.jsonl", DataSettings(template="none"))
+    [completion] = read_rows({"prompt": typed, "completion": "2"}, template="none").records
+    template = Template("none", gpt2_tokenizer)
+    assert tokenize(raw, template) == tokenize(completion, template)
+    assert (asked, raw.keys) == (raw.prompt, usual.keys)
+
+
+def test_a_prompt_is_tidied_again_once_a_model_with_no_template_is_given_one(tiny):
+    path = write_jsonl(Path("d.jsonl"), [{"prompt": "1 + 1 =\n", "answer": "2"}])
+    train_sft(path, "out", model=tiny, max_steps=1, val_fraction=0, template="none")
+    kept, given = (load_data(DataSettings(), "out", keep_template=each) for each in (True, False))
+    assert (kept.template.name, prompt_text(kept.train[0].prompt)) == ("none", "1 + 1 =\n")
+    assert (given.template.name, given.train[0].prompt) == ("instruction", ask("1 + 1 ="))
+
+
+def test_turns_after_the_last_reply_are_counted_in_a_note():
+    [note] = read_rows({"messages": [user("Q"), assistant("A"), user("Thanks")]}).notes
+    assert note.startswith("in 1 row (first: d.jsonl, line 1) turns after the last reply")
+
+
 @pytest.mark.parametrize(
     ("row", "answer"),
     [
