@@ -119,10 +119,9 @@ class Processes:
         if self.sharding:
             return float(self.accelerator.clip_grad_norm_(self._wrapped.parameters(), limit))
         self.accelerator.unscale_gradients()
-        # A row at a time, since a CPU adds up a whole tensor's squares one by one, on one thread,
-        # and a large sum rounds the later ones away.
-        rows = [torch.linalg.vector_norm(gradient, dim=-1) for gradient in self._gradients()]
-        norm = torch.nn.utils.get_total_norm(rows)
+        # A CPU adds up a tensor's squares one by one, and a large sum rounds the later ones away.
+        chunks = [chunk for whole in self._gradients() for chunk in whole.flatten().split(2**18)]
+        norm = torch.nn.utils.get_total_norm(chunks)
         torch.nn.utils.clip_grads_with_norm_(self._wrapped.parameters(), limit, norm)
         return float(norm)
 
