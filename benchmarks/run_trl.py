@@ -1,4 +1,4 @@
-"""One epoch with TRL's trainer, in a process of its own. benchmarks/speed.py starts it."""
+"""A run of TRL's trainer, in a process of its own. speed.py and labels.py start it."""
 
 import json
 import time
@@ -60,6 +60,7 @@ class Settings:
     max_length: int
     learning_rate: float
     warmup_steps: int
+    epochs: int = 1
     tuned: bool = True
     """Every setting that we found to be faster, in place of TRL's defaults."""
     allocator: bool = False
@@ -117,7 +118,7 @@ def main(settings: Settings) -> None:
         "output_dir": str(settings.output_dir),
         "use_cpu": True,
         "bf16": settings.precision == "bf16",
-        "num_train_epochs": 1,
+        "num_train_epochs": settings.epochs,
         "per_device_train_batch_size": settings.batch_size,
         "max_length": settings.max_length,
         "learning_rate": settings.learning_rate,

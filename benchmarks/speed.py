@@ -212,7 +212,7 @@ class Benchmark:
         rows = (
             {
                 "prompt": self.row(record)["prompt"],
-                "question": prompt_text(record.prompt),  # ours would trim a prompt beside an answer
+                "question": prompt_text(record.prompt),  # for our model, which has its template
                 "answer": record.answer,
             }
             for record in records[: self.settings.grpo_steps * _GRPO_BATCH]

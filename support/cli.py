@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import gc
 import inspect
 import io
 import json
@@ -57,6 +58,7 @@ def run_script(
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")  # not every console can show every character
+    gc.freeze()  # what the imports made is no garbage, so collections need not search it
     try:
         main(_parse(settings, description))
     except UserError as error:

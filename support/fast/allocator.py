@@ -6,12 +6,15 @@ import platform
 import sys
 import time
 
+import psutil
+
 # Large tensors then get 2 MB pages. PyTorch reads this once, at its first allocation.
 _IS_ON = os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1") == "1"
 # Elsewhere libc_ver opens Python's own executable, which the Microsoft Store's does not allow.
 _HAS_GLIBC = sys.platform == "linux" and platform.libc_ver()[0] == "glibc"
 _GLIBC = ctypes.CDLL(None) if _IS_ON and _HAS_GLIBC else None
 _released_at = -float("inf")
+_LEFT_ALONE = 4e9  # bytes. A process that holds fewer has nothing worth handing back.
 
 
 def keep_freed_memory() -> None:
@@ -32,6 +35,7 @@ def release_freed_memory(unless_within: float = 0) -> None:
     Fetching them again takes time, so a frequent caller says how many seconds must lie between.
     """
     global _released_at
-    if _GLIBC and time.monotonic() - _released_at >= unless_within:
+    is_due = time.monotonic() - _released_at >= unless_within
+    if _GLIBC and is_due and psutil.Process().memory_info().rss >= _LEFT_ALONE:
         _GLIBC.malloc_trim(0)
         _released_at = time.monotonic()

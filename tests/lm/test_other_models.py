@@ -176,6 +176,7 @@ def test_a_new_job_hands_back_what_an_earlier_one_freed(tiny, job, monkeypatch):
 
     model = load(tiny)[0]
     keep_freed_memory()
+    monkeypatch.setattr("support.fast.allocator._LEFT_ALONE", 100e6)
     blocks = [torch.ones(5_000_000) for _ in range(10)]  # 200 MB
     before = resident()
     del blocks

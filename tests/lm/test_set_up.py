@@ -28,12 +28,16 @@ def test_only_setting_up_seeds_and_tunes_the_allocator(tiny, monkeypatch):
 def test_sampling_hands_memory_back_now_and_then_but_loading_always(monkeypatch):
     clock, released = SimpleNamespace(), []
     glibc = SimpleNamespace(malloc_trim=lambda _: released.append(clock.monotonic()))
-    for name, value in {"_GLIBC": glibc, "time": clock, "_released_at": -100}.items():
+    mocks = {"_GLIBC": glibc, "time": clock, "_released_at": -100, "_LEFT_ALONE": 0}
+    for name, value in mocks.items():
         monkeypatch.setattr(f"support.fast.allocator.{name}", value)
     for now, gap in [(0, 20), (15, 20), (25, 20), (26, 0), (45, 20)]:
         clock.monotonic = lambda now=now: now
         release_freed_memory(unless_within=gap)
     assert released == [0, 25, 26]
+    monkeypatch.setattr("support.fast.allocator._LEFT_ALONE", 1e15)
+    release_freed_memory()
+    assert len(released) == 3  # a small process keeps what it has
 
 
 def test_setting_up_keeps_attention_away_from_cudnn():
