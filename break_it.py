@@ -35,7 +35,7 @@ from support.lm.tool_turns import RESULT, as_short_text
 from support.outputs import check_outputs, writing
 from support.reward.tools import load_tools
 from support.rows.reading import SHIPPED_DATA, SHIPPED_PAIRS
-from support.rows.records import DEMO_PROMPTS, IGNORE, Record, ask, worked_turns
+from support.rows.records import DEMO_PROMPTS, IGNORE, Record, ask, up_to_question, worked_turns
 from support.rows.turns import as_turns
 from support.settings import GPT2, MachineSettings, OutputSettings, ToolSettings, TrainSettings
 from tool_use.course import FOLDER, transcript
@@ -217,9 +217,8 @@ def break_dpo(
 
 def learn_the_tool(row: Record) -> Record:
     """The calls, their results and the answer are pasted into one reply, which is all learned."""
-    worked = worked_turns(row.prompt)
-    reply = "\n".join([*map(as_short_text, worked), row.reply])
-    return replace(row, prompt=row.prompt[: -len(worked)], reply=reply)
+    reply = "\n".join([*map(as_short_text, worked_turns(row.prompt)), row.reply])
+    return replace(row, prompt=up_to_question(row.prompt), reply=reply)
 
 
 def break_tool_use(sft: TrainSettings, settings: BreakSettings, machine: Machine) -> Curves:

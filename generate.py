@@ -47,6 +47,7 @@ from support.settings import (
     MachineSettings,
     OutputSettings,
     TemplateName,
+    ToolSettings,
     flag,
 )
 from utils import Sampling, confidence, stream_tokens
@@ -56,7 +57,7 @@ _ROWS_AT_A_TIME = 64  # a file's answers are written after each such batch
 
 
 @dataclass(frozen=True, kw_only=True)
-class _ReplySettings(ConstraintSettings, Sampling, MachineSettings):
+class _ReplySettings(ConstraintSettings, ToolSettings, Sampling, MachineSettings):
     model: str | None = None
     """A folder or a Hugging Face name. By default checkpoints/dpo if it was trained from today's
     checkpoints/sft, else sft, else pretrain."""

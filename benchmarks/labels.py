@@ -45,7 +45,7 @@ def as_completions(file: Path, template: Template, output: Path) -> Path:
 def accuracy(model: Path, test: Path) -> float:
     """Of greedy replies, with no constraint on either side's."""
     output = model.with_suffix(".jsonl")
-    flags = ("--template", "none", "--max-new-tokens", 12, "--no-constrain")
+    flags = ("--template", "none", "--max-new-tokens", 12, "--unconstrained")
     run("generate.py", "--model", model, "--data", test, "--output", output, *flags)
     rows = [json.loads(line) for line in output.read_bytes().splitlines()]
     return sum(row["reply"].strip() == row["completion"] for row in rows) / len(rows)

@@ -6,7 +6,16 @@ from dataclasses import replace
 
 from support.console import count, warn
 from support.lm.templates import Template
-from support.rows.records import Prompt, Record, Turn, ask, reply_turn, with_system, worked_turns
+from support.rows.records import (
+    Prompt,
+    Record,
+    Turn,
+    ask,
+    reply_turn,
+    up_to_question,
+    with_system,
+    worked_turns,
+)
 
 _MARKERS = 32  # tokens at most, around one turn
 
@@ -26,8 +35,8 @@ def reply_limit(
     for record in answered:  # digits, or another script, take more tokens for their bytes
         if _reply_bytes(record) > longest and _rough_length(record, template) > longest:
             longest = max(longest, _reply_length(record, template))
-        if with_calls and (worked := worked_turns(record.prompt)):  # an episode holds these too
-            prompts = record.prompt, record.prompt[: -len(worked)]
+        if with_calls and worked_turns(record.prompt):  # an episode holds these too
+            prompts = record.prompt, up_to_question(record.prompt)
             whole, asked = (len(template.encode_prompt(prompt)) for prompt in prompts)
             longest = max(longest, whole - asked + _reply_length(record, template))
     return longest + max(longest // 4, 24)

@@ -10,11 +10,13 @@ from pydantic import PositiveInt
 from support.errors import UserError
 from support.evaluation.text_metrics import ENDS_WITH_EXAMPLE
 from support.lm.constraints import ConstraintSettings
-from support.settings import DataSettings, MachineSettings, OutputSettings, Rewards
+from support.settings import DataSettings, MachineSettings, OutputSettings, Rewards, ToolSettings
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateSettings(OutputSettings, ConstraintSettings, DataSettings, MachineSettings):
+class EvaluateSettings(
+    OutputSettings, ConstraintSettings, ToolSettings, DataSettings, MachineSettings
+):
     val_fraction: ClassVar[None] = None  # type: ignore[misc]
     val_data: ClassVar[None] = None  # type: ignore[misc]
 

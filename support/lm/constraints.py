@@ -23,7 +23,7 @@ from support.errors import UserError, first_line
 from support.lm.templates import Template
 from support.rows.files import read_text
 from support.rows.records import ask
-from support.settings import ToolSettings
+from support.settings import Checked, ToolSettings
 
 Schema = dict[str, Any]
 Separators = tuple[str, str]  # between items and after a key, as json.dumps takes them
@@ -33,7 +33,7 @@ MAX_SCHEMA_OBJECTS = 500  # a much longer chain of $refs overflows the stack of 
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConstraintSettings(ToolSettings):
+class ConstraintSettings(Checked):
     schema: Path | None = None
     """A JSON Schema that every reply follows."""
     unconstrained: bool = False
@@ -43,8 +43,12 @@ class ConstraintSettings(ToolSettings):
         super().__post_init__()
         if self.schema and self.unconstrained:
             raise UserError("--schema is a constraint, and --unconstrained wants none. Pass one.")
-        if self.schema and self.tools:
+        if self.schema and self._has_tools:
             raise UserError("--schema would leave the model no way to call --tools. Pass one.")
+
+    @property
+    def _has_tools(self) -> bool:
+        return isinstance(self, ToolSettings) and bool(self.tools)
 
     def constraint(
         self, template: Template, run: Any, schema: Schema | None
@@ -57,7 +61,9 @@ class ConstraintSettings(ToolSettings):
         return None
 
     def labels(self, run: Any) -> list[str]:
-        return run.labels if run and run.labels and not (self.unconstrained or self.tools) else []
+        return (
+            run.labels if run and run.labels and not (self.unconstrained or self._has_tools) else []
+        )
 
 
 def read_schema(path: Path | None) -> Schema | None:

@@ -6,13 +6,13 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from support.checkpoint.run_file import shown_path
 from support.console import count, excerpt, warn
 from support.errors import UserError, described
 from support.reward.arguments import Arguments
-from support.rows.records import Record, Turn, worked_turns
+from support.rows.records import Record, Turn, up_to_question
 from support.settings import LARGEST_REWARD
 
 Function = TypeVar("Function")
@@ -178,9 +178,7 @@ class Scorer:
 
     def with_turns(self, record: Record, turns: Sequence[Turn]) -> Record:
         """A row as an episode with tools saw it: its question, and in "messages" these turns."""
-        if worked := worked_turns(record.prompt):
-            record = replace(record, prompt=record.prompt[: -len(worked)])
-        asked = cast(tuple[Turn, ...], record.prompt)
+        record = replace(record, prompt=(asked := up_to_question(record.prompt)))
         return record.with_messages([*asked, *turns]) if self.takes("messages") else record
 
     def __call__(self, record: Record, reply: str, stops: bool = True) -> float:

@@ -23,7 +23,7 @@ from support.console import excerpt
 from support.errors import UserError, described, first_line
 from support.lm.tool_turns import ERROR, Call, calling_turn
 from support.reward.worker import Worker
-from support.rows.records import Prompt, Record, Turn, reply_turn, worked_turns
+from support.rows.records import Prompt, Record, Turn, reply_turn, up_to_question, worked_turns
 from support.settings import ToolSettings
 
 if TYPE_CHECKING:
@@ -47,9 +47,8 @@ class Tools:
         return (self.definitions, *(turn for turn in turns if turn.role != "tools"))
 
     def opening(self, prompt: Prompt) -> tuple[Turn, ...]:
-        """Up to its last question. The calls of a worked transcript would give its answer away."""
-        turns = self.offered_in(prompt)
-        return turns[: len(turns) - len(worked_turns(turns))]
+        """What a rollout starts from."""
+        return up_to_question(self.offered_in(prompt))
 
     def added_to(self, row: Record) -> Record:
         """With the "messages" that a reward may ask for, which are at first the row's own."""

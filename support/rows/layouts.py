@@ -57,7 +57,7 @@ class RowReader:
         self.row = self._whole = self.rest.fields_of(row)
         self._flags, self._needs_reply, self._reads_reply = flags, needs_reply, True
         self._claimed, self.is_raw = named_columns(flags), flags.template == "none"
-        self._typed: tuple[Turn, ...] = ()  # a "prompt" before it was tidied
+        self._typed: dict[Prompt, Prompt] = {}  # a tidy "prompt", and what it was before
         self.used: list[str] = []
         self.is_completion = False  # a prompt that gets a template only on a chat model
         self.templated: tuple[Turn, ...] = ()  # that prompt as turns, for when it does get one
@@ -298,7 +298,7 @@ class RowReader:
             asked = ask("\n\n".join([as_asked(formatted[1] if formatted else text), *further]))
             before = self._preamble()
         if name == "prompt" and self.is_raw:
-            self._typed = (*before, Turn("user", "\n\n".join([text, *further])))
+            self._typed[before + asked] = (*before, Turn("user", "\n\n".join([text, *further])))
         return before + asked
 
     def _single(self, question: str, reply: str | None) -> Record:
@@ -308,11 +308,14 @@ class RowReader:
         prompt = self._prompt(question, verbatim=completes or self.is_verbatim())
         if not reply and not isinstance(prompt, str):
             return self._conversation(prompt)
-        record = self._answered(prompt, reply)
-        if self._typed and record.prompt == prompt != self._typed:
-            # With no template the model gets it as typed. The tidy one still decides the split.
-            return replace(record, prompt=self._typed, whole_prompt=prompt)
-        return record
+        return self._as_typed(self._answered(prompt, reply))
+
+    def _as_typed(self, record: Record) -> Record:
+        """With no template the model gets that prompt. The tidy one still decides the split."""
+        typed = self._typed.get(record.prompt, record.prompt)
+        if typed == record.prompt:
+            return record
+        return replace(record, prompt=typed, whole_prompt=record.prompt)
 
     def _answered(self, prompt: Prompt, name: str | None) -> Record:
         if not (name and self._reads_reply):
@@ -439,7 +442,7 @@ class RowReader:
             prompt = joined(prompt or self._preamble(with_context=True), earlier, chosen)
         if not prompt and not given:
             raise RowError('the pair has no prompt. Add a "prompt"')
-        record = Record(prompt, chosen, rejected)
+        record = self._as_typed(Record(prompt, chosen, rejected))
         if "chosen_ids" in self.row and "rejected_ids" in self.row:
             first, second = (_as_ids(self._take(n), n) for n in ("chosen_ids", "rejected_ids"))
             record = replace(record, ids=(first, second))

@@ -114,6 +114,8 @@ def _asked(record: Record) -> dict[str, Any]:
     """Beside "verbatim", a question stays a list of turns, since a string would get no template."""
     if isinstance(prompt := record.prompt, str):
         return {"prompt": prompt, "verbatim": True}
+    if len(prompt) == len(record.whole_prompt) == 1:  # it is as typed, and reads back alike
+        return {"prompt": prompt[0].text}
     verbatim = _looks_templated(record)
     keys: dict[str, Any] = {"verbatim": True} if verbatim else {}
     turns = []

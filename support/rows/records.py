@@ -256,6 +256,11 @@ def worked_turns(prompt: Prompt) -> tuple[Turn, ...]:
     return after if any(turn.role == "tool" for turn in after) else ()
 
 
+def up_to_question(prompt: Prompt) -> Any:
+    """Without those calls and results, which would give its answer away."""
+    return prompt[: len(prompt) - len(worked_turns(prompt))]
+
+
 def tidy(text: str) -> str:
     """With no space around it, and each accent joined to its letter."""
     return unicodedata.normalize("NFC", text).strip()

@@ -366,6 +366,11 @@ def test_with_no_template_a_prompt_is_as_typed_and_keeps_its_key(typed, key, gpt
     assert tokenize(raw, template) == tokenize(completion, template)
     assert (asked, raw.keys) == (raw.prompt, usual.keys)
 
+    [pair] = read_rows({"prompt": typed, "chosen": "2", "rejected": "3"}, template="none").records
+    write_pairs([pair], Path("saved.jsonl"))
+    [saved] = read_data_file("saved.jsonl", DataSettings(template="none")).records
+    assert (pair.prompt, pair.keys) == (saved.prompt, saved.keys) == (raw.prompt, raw.keys)
+
 
 def test_a_prompt_is_tidied_again_once_a_model_with_no_template_is_given_one(tiny):
     path = write_jsonl(Path("d.jsonl"), [{"prompt": "1 + 1 =\n", "answer": "2"}])
