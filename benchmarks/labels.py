@@ -9,7 +9,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.processes import PRODUCTS, run
+from benchmarks.processes import run
 from support.cli import run_script
 from support.console import say, show_table
 from support.lm.devices import choose_machine
@@ -28,7 +28,7 @@ class Settings:
     """The test rows."""
     model: str = "HuggingFaceTB/SmolLM2-135M"
     """The model that every run starts from."""
-    epochs: tuple[int, ...] = (2, 3, 5)
+    epochs: tuple[int, ...] = (2, 4)
     """The lengths to try."""
 
 
@@ -58,7 +58,7 @@ def main(settings: Settings) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         train = as_completions(settings.data, template, Path(scratch, "train.jsonl"))
         test = as_completions(settings.test, template, Path(scratch, "test.jsonl"))
-        ours: list[object] = [PRODUCTS, "sft_train.py", "--data", settings.data.absolute()]
+        ours: list[object] = ["sft_train.py", "--data", settings.data.absolute()]
         ours += ["--prompt-column", "text", "--response-column", "intent", "--device", "cpu"]
         theirs: list[object] = ["-m", "benchmarks.run_trl", "--method", "sft", "--data", train]
         theirs += ["--allocator", "--batch-size", 8, "--max-length", 256]
@@ -73,10 +73,9 @@ def main(settings: Settings) -> None:
             folder = Path(scratch, f"model-{place}")
             shared = ("--model", settings.model, "--precision", precision, "--output-dir", folder)
             cost = run(*command, *shared, env={"THP_MEM_ALLOC_ENABLE": "1"})
-            products = f"{cost.products:.0f}" if command[0] == PRODUCTS else ""
-            rows.append([name, f"{cost.seconds:.0f}", products, f"{accuracy(folder, test):.1%}"])
+            rows.append([name, f"{cost.seconds:.0f}", f"{accuracy(folder, test):.1%}"])
             say("  ".join(rows[-1]), "dim")
-    show_table(["", "seconds", "products s", "right"], rows)
+    show_table(["", "seconds", "right"], rows)
 
 
 if __name__ == "__main__":

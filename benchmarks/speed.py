@@ -34,6 +34,7 @@ Part = Literal["sft", "dpo", "reward", "grpo", "tools", "distill", "long", "gene
 OURS, TUNED = "ours", "TRL, tuned"  # both with our allocator settings
 OURS_PLAIN, TUNED_PLAIN = "ours, allocator left alone", "TRL, tuned, allocator left alone"
 DEFAULTS = "TRL, defaults"
+PROFILED = "ours, products timed"  # a run of its own, since timing them slows it down
 LONG_ROWS, TEST_ROWS = 32, 110
 _GRPO_BATCH = 4  # prompts in a step. Each gets 8 replies of up to 64 tokens.
 _SQL_REWARD, _SQL_ROWS = "sql_reward.py:same_result", Path("sql/practice.jsonl")
@@ -119,7 +120,7 @@ class Benchmark:
             *("--max-length", max_length, "--warmup-steps", 4),
             *("--learning-rate", _RATES[method]),
         ]
-        if who in (OURS, OURS_PLAIN):
+        if who in (OURS, OURS_PLAIN, PROFILED):
             flags += ["--device", "cpu", "--val-fraction", 0, "--epochs", 1, "--overwrite"]
             if method == "grpo":  # so short a run would be mostly checks
                 flags += ["--check-prompts", 0, "--reward"]
@@ -132,14 +133,13 @@ class Benchmark:
                 flags += ["--prompt-column", "question", "--ignore-keys", "prompt"]
             flags += ["--eval-every", 10**9] * (method != "dpo")  # DPO checks itself, as for users
             env = {"THP_MEM_ALLOC_ENABLE": "0"} if who == OURS_PLAIN else {}
-            cost = run(PRODUCTS, f"{method}_train.py", *flags, env=env)
-            products = cost.products
+            cost = run(*[PRODUCTS] * (who == PROFILED), f"{method}_train.py", *flags, env=env)
         else:
             flags += ["--no-tuned"] * (who == DEFAULTS) + ["--allocator"] * (who == TUNED)
             flags += ["--attention", "sdpa"] * (max_length > 256)
             env = {"THP_MEM_ALLOC_ENABLE": "1"} if who == TUNED else {}
             cost = run("-m", "benchmarks.run_trl", "--method", method, *flags, env=env)
-            products = 0.0  # not known: products.py sees only the kernels that our scripts use
+        products = cost.products if who == PROFILED else 0.0
         last = (lines := read_metrics(output))[-1]
         rewards = [line["reward"] for line in lines if "reward" in line]
         earned = f", mean reward {fmean(rewards):.2f}" if rewards else ""
@@ -149,7 +149,7 @@ class Benchmark:
     def race(
         self, method: str, data: Path, side_repeats: NonNegativeInt, max_length: int = 256
     ) -> None:
-        repeats = dict.fromkeys((OURS, TUNED), self.settings.repeats)
+        repeats = dict.fromkeys((OURS, TUNED), self.settings.repeats) | {PROFILED: 1}
         repeats |= dict.fromkeys((OURS_PLAIN, TUNED_PLAIN, DEFAULTS), side_repeats)
         runs: dict[str, list[tuple[float, ...]]] = {who: [] for who in repeats if repeats[who]}
         for turn in range(max(repeats.values())):
@@ -212,7 +212,7 @@ class Benchmark:
         rows = (
             {
                 "prompt": self.row(record)["prompt"],
-                "question": prompt_text(record.prompt),  # for our model, which has its template
+                "question": prompt_text(record.prompt),  # ours adds the model's template itself
                 "answer": record.answer,
             }
             for record in records[: self.settings.grpo_steps * _GRPO_BATCH]

@@ -1,4 +1,7 @@
-"""Every line that a chapter quotes is executed by the steps, on real GPT-2."""
+"""Every line that a chapter quotes is executed by the steps, on a narrow GPT-2.
+
+It has the real one's architecture, tokenizer and vocabulary, which decide the path that code takes.
+"""
 
 import runpy
 import sys
@@ -6,7 +9,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from conftest import ADDING
+from conftest import ADDING, save_tiny
 from test_docs import CHAPTERS, FENCE, read
 
 from support.rows.reading import PROJECT, SHIPPED_DATA, SHIPPED_PAIRS
@@ -20,7 +23,7 @@ GRPO = (
 COMMANDS = [
     "pretrain.py --max-steps 2 --eval-windows 2",
     "data_loader.py",
-    "sft_train.py --data rows.jsonl --max-steps 2 --warmup-steps 1 --eval-every 2",
+    "sft_train.py --model narrow --data rows.jsonl --max-steps 2 --warmup-steps 1 --eval-every 2",
     "dpo_train.py --max-steps 1 --max-new-tokens 16",
     "evaluate.py --max-rows 2 --max-new-tokens 4 --multiple-choice --reward valid-json --samples 2",
     "reward_train.py --data {pairs} --max-steps 1 --batch-size 2 --val-fraction 0",
@@ -56,7 +59,8 @@ def quoted_lines():
 
 
 @pytest.mark.slow
-def test_the_steps_execute_every_quoted_line(tiny, monkeypatch):
+def test_the_steps_execute_every_quoted_line(tiny, gpt2_tokenizer, monkeypatch):
+    save_tiny("narrow", tokenizer=gpt2_tokenizer.hf)
     Path("rows.jsonl").write_bytes(b"".join(SHIPPED_DATA.read_bytes().splitlines(True)[:30]))
     Path("questions.jsonl").write_text('{"instruction": "What is a heap?"}')
     Path("tools.py").write_text(ADDING)
