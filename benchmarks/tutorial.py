@@ -21,16 +21,18 @@ class Settings:
     """Commits, branches or tags to time as well as the working tree."""
     precision: Precision = "fp32"
     """Type for matrix products."""
+    products: bool = False
+    """Also time the matrix products, which slows a run down."""
     output_dir: Path | None = None
     """Keep each side's checkpoints, report and output here."""
 
 
-def _time(code: Path, folder: Path, precision: Precision) -> list[Cost]:
+def _time(code: Path, folder: Path, precision: Precision, products: bool) -> list[Cost]:
     folder.mkdir(parents=True)
     costs = []
     for step in STEPS:
         flags = ["--device", "cpu", "--precision", precision] if step != STEPS[0] else []
-        costs.append(cost := run(PRODUCTS, code / step, *flags, cwd=folder))
+        costs.append(cost := run(*[PRODUCTS] * products, code / step, *flags, cwd=folder))
         (folder / step).with_suffix(".log").write_text(cost.output, encoding="utf-8")
         say(f"{folder.name}, {step}: {cost.seconds:.0f} s", "dim")
     return costs
@@ -48,10 +50,12 @@ def main(settings: Settings) -> None:
         }
         rows = []
         for name, code in (sides | {"working-tree": PROJECT}).items():
-            costs = _time(code, (settings.output_dir or Path(scratch)) / name, settings.precision)
+            folder = (settings.output_dir or Path(scratch)) / name
+            costs = _time(code, folder, settings.precision, settings.products)
             peak = f"{max(cost.gigabytes for cost in costs):.1f}"
             rows.append([name, *_with_sum([cost.seconds for cost in costs]), peak])
-            rows.append(["its products", *_with_sum([cost.products for cost in costs]), ""])
+            if settings.products:
+                rows.append(["its products", *_with_sum([cost.products for cost in costs]), ""])
     show_table(["seconds", *STEPS, "in all", "peak GB"], rows)
 
 

@@ -14,7 +14,7 @@ _IS_ON = os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1") == "1"
 _HAS_GLIBC = sys.platform == "linux" and platform.libc_ver()[0] == "glibc"
 _GLIBC = ctypes.CDLL(None) if _IS_ON and _HAS_GLIBC else None
 _released_at = -float("inf")
-_LEFT_ALONE = 4e9  # bytes. A process that holds fewer has nothing worth handing back.
+_LEFT_ALONE = 5e9  # bytes. Below this, handing back costs seconds and does not lower the peak.
 
 
 def keep_freed_memory() -> None:
