@@ -28,10 +28,10 @@ from dpo_pairs import build_pairs
 from rewards import REWARDS
 from rollouts import Episode, roll_out
 from support.cli import from_keywords, run_script
-from support.console import counting
+from support.console import counting, warn
 from support.data.report import report_cuts
 from support.evaluation.comparison import Measured
-from support.evaluation.entrants import Entrant
+from support.evaluation.entrants import Entrant, what_cannot_be_compared
 from support.evaluation.lineup import Lineup, choose_lineup, spread
 from support.evaluation.metrics import Keyed, PairRow, PromptRow, Reply, Side, Tally, by_prompt
 from support.evaluation.multiple_choice import grade, read_choices
@@ -288,6 +288,9 @@ def relate(model: Model, reference: Entrant, results: list[Measured]) -> None:
 def main(settings: EvaluateSettings) -> dict[str, Any]:
     machine = set_up_machine(settings)
     lineup = choose_lineup(settings, REWARDS, stages=(SFT_DIR, DPO_DIR))
+    for warning in what_cannot_be_compared(lineup.entrants, lineup.reference):
+        lineup.warnings.append(warning)
+        warn(warning)
     inputs = [*lineup.files, settings.pairs, settings.schema]
     check_outputs(report_files(settings.output_dir), settings.overwrite, inputs)
 

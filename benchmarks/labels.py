@@ -34,7 +34,7 @@ class Settings:
 
 def as_completions(file: Path, template: Template, output: Path) -> Path:
     """With the template written out, so that TRL trains on the very tokens that we do."""
-    columns = DataSettings(prompt_column="text", response_column="intent")
+    columns = DataSettings(prompt_column=("text",), response_column="intent")
     with output.open("w", encoding="utf-8") as rows:
         for record in read_data_file(file, columns).records:
             prompt = template.tokenizer.decode(template.encode_prompt(record.prompt))

@@ -16,7 +16,7 @@ from support.data.lengths import fit_rows, reply_limit
 from support.data.loading import check_characters
 from support.errors import UserError
 from support.evaluation.baselines import can_classify
-from support.evaluation.entrants import Entrant, choose_entrants, what_cannot_be_compared
+from support.evaluation.entrants import Entrant, choose_entrants
 from support.evaluation.right_answers import Check, checks_answers, choose_check, default_reward
 from support.evaluation.settings import EvaluateSettings
 from support.lm.constraints import read_schema
@@ -122,7 +122,6 @@ def choose_lineup(given: EvaluateSettings, rules: Rules, stages: Sequence[Path] 
         file.records = list(map(tools.added_to, file.records))
         for each in entrants:
             tools.check(each.template)
-    warnings += what_cannot_be_compared(entrants, reference)
     fair = _FairRows(list(runs.values()), readers, settings.max_rows or USUAL_ROWS)
     rows = fair.of(file, "row")
     limits = [each.reply_limit for each in entrants]
@@ -153,7 +152,8 @@ def choose_lineup(given: EvaluateSettings, rules: Rules, stages: Sequence[Path] 
         each.constraint = given.constraint(each.template, each.run, schema)
         warnings += labels_miss(each.constraint, questions, each.label)
     labels = ", ".join(each.label for each in entrants)
-    say(f"Comparing {labels}: {count(len(rows), 'row')}, {count(len(pairs), 'pair')}.")
+    and_pairs = f", {count(len(pairs), 'pair')}" if pairs else ""
+    say(f"Comparing {labels}: {count(len(rows), 'row')}{and_pairs}.")
     for warning in warnings:
         warn(warning)
     return Lineup(

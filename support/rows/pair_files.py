@@ -114,8 +114,8 @@ def _asked(record: Record) -> dict[str, Any]:
     """Beside "verbatim", a question stays a list of turns, since a string would get no template."""
     if isinstance(prompt := record.prompt, str):
         return {"prompt": prompt, "verbatim": True}
-    if len(prompt) == len(record.whole_prompt) == 1:  # it is as typed, and reads back alike
-        return {"prompt": prompt[0].text}
+    if len(prompt) == 1 and record.whole_prompt and prompt[0] not in record.whole_prompt:
+        return {"prompt": prompt[0].text}  # as it was typed, so that it keeps its key
     verbatim = _looks_templated(record)
     keys: dict[str, Any] = {"verbatim": True} if verbatim else {}
     turns = []

@@ -23,7 +23,8 @@ GRPO = (
 COMMANDS = [
     "pretrain.py --max-steps 2 --eval-windows 2",
     "data_loader.py",
-    "sft_train.py --model narrow --data rows.jsonl --max-steps 2 --warmup-steps 1 --eval-every 2",
+    "sft_train.py --model narrow --data rows.jsonl --max-steps 40 --learning-rate 1e-2 "
+    "--eval-every 40",  # enough for replies that stop, and whose rewards differ
     "dpo_train.py --max-steps 1 --max-new-tokens 16",
     "evaluate.py --max-rows 2 --max-new-tokens 4 --multiple-choice --reward valid-json --samples 2",
     "reward_train.py --data {pairs} --max-steps 1 --batch-size 2 --val-fraction 0",
