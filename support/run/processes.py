@@ -204,6 +204,9 @@ def _start_accelerate(machine: Machine, settings: TrainSettings) -> Any:
 def _leave_process_group() -> None:
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
+        # The group's threads need the GIL to free their last tensors. One that asks for it once
+        # Python is shutting down aborts the process, so they get their turn now.
+        time.sleep(0.5)
 
 
 # An optimizer step is divided into forward passes, whose gradients add up to the step's. A batch of
